@@ -1,0 +1,27 @@
+"""Settings shared by the tests and the doctests."""
+
+import os
+
+# Compiling is nearly all of the suite's work, so make it cheap. Set to 0 to test optimised code.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import nnlib
+
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=12, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def doctest_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np, nn=nnlib)

@@ -1,0 +1,1 @@
+"""Weights from and to PyTorch, Keras and ONNX."""

@@ -1,0 +1,1 @@
+"""Parameters and the calls that apply them."""

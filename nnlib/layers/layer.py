@@ -1,0 +1,72 @@
+"""What all layers share: being a frozen pytree, a short repr, and their initialisation."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, PRNGKeyArray
+
+Initializer = Callable[[PRNGKeyArray, tuple[int, ...], Any], Array]
+
+
+def setting(*, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field that is static: part of the pytree's structure, not one of its leaves."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(setting,))
+class Layer:
+    """Subclasses are frozen dataclasses and pytrees, whose constructors check nothing."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)(cls)
+        jax.tree_util.register_dataclass(cls)
+
+    def __repr__(self) -> str:
+        count = sum(math.prod(getattr(leaf, "shape", ())) for leaf in jax.tree.leaves(self))
+        return f"{type(self).__name__}({', '.join(self._summary())}; {count:,} parameters)"
+
+    def _summary(self) -> list[str]:
+        """Each field that is not at its default, with arrays shown by dtype and shape."""
+        fields = [(field, getattr(self, field.name)) for field in dataclasses.fields(self)]
+        return [
+            f"{field.name}={describe(value)}"
+            for field, value in fields
+            if value is not field.default
+        ]
+
+
+def describe(value: Any) -> str:
+    """An array as `float32[2, 3]`, and anything else as its repr."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"{value.dtype}{list(value.shape)}"
+    return repr(value)
+
+
+def uniform(fan: int) -> Initializer:
+    """PyTorch's default: uniform within ±1/√fan."""
+    return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -(fan**-0.5), fan**-0.5)
+
+
+def check_init(layer: str, dtype: DTypeLike, **sizes: int) -> None:
+    """Refuse parameters that are not floating, and sizes that are not positive integers."""
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"{layer} needs a floating dtype, but got {jnp.dtype(dtype)}.")
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 1:
+            raise ValueError(f"{layer} needs {name} to be a positive integer, but got {size!r}.")
+
+
+def as_input(layer: str, name: str, x: Any, width: int) -> Array:
+    """`x` as a JAX array, which must be floating and of shape [..., width]."""
+    x = x if isinstance(x, jax.Array) else jnp.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"{layer} needs {name} to be floating, but got {describe(x)}.")
+    if x.shape[-1:] != (width,):
+        raise ValueError(f"{layer} needs {name} of shape [..., {width}], but got {describe(x)}.")
+    return x

@@ -1,0 +1,1 @@
+"""Expressions, rewrites, structured tensors and state programs."""
