@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, dataclass_transform
+from typing import Any, ClassVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ def setting(*, default: Any = dataclasses.MISSING) -> Any:
 @dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(setting,))
 class Layer:
     """Subclasses are frozen dataclasses and pytrees, whose constructors check nothing."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)(cls)
