@@ -1,5 +1,6 @@
 """Parameters and the calls that apply them."""
 
 from nnlib.layers.embedding import Embedding
+from nnlib.layers.linear import Linear
 
-__all__ = ["Embedding"]
+__all__ = ["Embedding", "Linear"]

@@ -11,6 +11,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
+from cells.checks import as_floating, describe
+
 Initializer = Callable[[PRNGKeyArray, tuple[int, ...], Any], Array]
 
 
@@ -43,13 +45,6 @@ class Layer:
         ]
 
 
-def describe(value: Any) -> str:
-    """An array as `float32[2, 3]`, and anything else as its repr."""
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return f"{value.dtype}{list(value.shape)}"
-    return repr(value)
-
-
 def uniform(fan: int) -> Initializer:
     """PyTorch's default: uniform within ±1/√fan."""
     return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -(fan**-0.5), fan**-0.5)
@@ -66,9 +61,7 @@ def check_init(layer: str, dtype: DTypeLike, **sizes: int) -> None:
 
 def as_input(layer: str, name: str, x: Any, width: int) -> Array:
     """`x` as a JAX array, which must be floating and of shape [..., width]."""
-    x = x if isinstance(x, jax.Array) else jnp.asarray(x)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"{layer} needs {name} to be floating, but got {describe(x)}.")
+    x = as_floating(layer, name, x)
     if x.shape[-1:] != (width,):
         raise ValueError(f"{layer} needs {name} of shape [..., {width}], but got {describe(x)}.")
     return x

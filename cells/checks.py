@@ -1,0 +1,39 @@
+"""Argument checks whose errors say what came and what was needed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+
+def describe(value: Any) -> str:
+    """An array as `float32[2, 3]`, and anything else as its repr."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"{value.dtype}{list(value.shape)}"
+    return repr(value)
+
+
+def as_floating(caller: str, name: str, value: Any) -> Array:
+    array = value if isinstance(value, jax.Array) else jnp.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{caller} needs {name} to be floating, but got {describe(array)}.")
+    return array
+
+
+def check_shape(caller: str, name: str, array: Array, shape: tuple[int, ...]) -> None:
+    if array.shape != shape:
+        raise ValueError(
+            f"{caller} needs {name} of shape {list(shape)}, but got {describe(array)}."
+        )
+
+
+def check_state(caller: str, state: Any, shapes: Any) -> None:
+    """`state` must be float32 or wider, and match the tree `shapes` of `ShapeDtypeStruct`s."""
+    if jax.tree.structure(state) != jax.tree.structure(shapes):
+        got, needed = (str(jax.tree.map(describe, t)).replace("'", "") for t in (state, shapes))
+        raise ValueError(f"{caller} needs a state like {needed}, but got {got}.")
+    for part, like in zip(jax.tree.leaves(state), jax.tree.leaves(shapes), strict=True):
+        check_shape(caller, "a state", part, like.shape)
+        if part.dtype not in (jnp.float32, jnp.float64):
+            raise TypeError(f"{caller} needs a float32 or float64 state, but got {describe(part)}.")

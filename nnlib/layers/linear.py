@@ -1,0 +1,51 @@
+"""The affine layer."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from cells.precision import operand_dtype, product
+from nnlib.layers.layer import Initializer, Layer, as_input, check_init, uniform
+
+
+class Linear(Layer):
+    """`x @ weight + bias`, in the dtype of `x`, summed in float32 or wider.
+
+    >>> Linear.init(jax.random.key(0), 3, 2)
+    Linear(weight=float32[3, 2], bias=float32[2]; 8 parameters)
+    """
+
+    weight: Float[Array, "input output"]
+    bias: Float[Array, " output"]
+
+    @classmethod
+    def init(
+        cls,
+        key: PRNGKeyArray,
+        input_size: int,
+        output_size: int,
+        *,
+        init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        dtype: DTypeLike = jnp.float32,
+    ) -> Self:
+        """By default, weight and bias are uniform within ±1/√input_size."""
+        check_init("Linear", dtype, input_size=input_size, output_size=output_size)
+        weight_key, bias_key = jax.random.split(key)
+        return cls(
+            weight=(init or uniform(input_size))(weight_key, (input_size, output_size), dtype),
+            bias=(bias_init or uniform(input_size))(bias_key, (output_size,), dtype),
+        )
+
+    def __call__(self, x: Float[Array, "*batch input"]) -> Float[Array, "*batch output"]:
+        return _affine(self, as_input("Linear", "x", x, self.weight.shape[0]))
+
+
+@jax.jit
+@jax.named_scope("Linear")
+def _affine(layer: Linear, x: Array) -> Array:
+    total = product("...i,io->...o", x, jnp.asarray(layer.weight), operand_dtype(x))
+    return (total + jnp.asarray(layer.bias, total.dtype)).astype(x.dtype)
