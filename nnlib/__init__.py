@@ -1,5 +1,6 @@
 """Fast recurrent networks for JAX that are right on padded batches."""
 
+from nnlib.decoding import *
 from nnlib.interop import *
 from nnlib.layers import *
 from nnlib.ops import *

@@ -1,0 +1,125 @@
+"""What sampling and beam search are given, checked, and what they return."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+
+from nnlib.decoding.traced import trace
+from nnlib.layers.layer import Layer, check_init, describe, setting
+
+Step = Callable[[Int[Array, " batch"], PyTree, PyTree], tuple[Float[Array, "batch vocab"], PyTree]]
+
+
+class Hypotheses(NamedTuple):
+    """`tokens[..., :length]` is the text, without `bos` and `eos`. The rest is filled with `eos`.
+
+    A length of `max_length` means that the text was cut off.
+    """
+
+    tokens: Int[Array, "*batch max_length"]
+    lengths: Int[Array, "*batch"]
+    scores: Float[Array, "*batch"]
+
+
+class Problem(Layer):
+    step: Step
+    state: PyTree
+    context: PyTree
+    bos: Any
+    batch: int = setting()
+    eos: int | None = setting()
+    max_length: int = setting()
+    score_dtype: np.dtype = setting()
+
+    @property
+    def filler(self) -> int:
+        return self.eos or 0
+
+    def first_tokens(self) -> Int[Array, " batch"]:
+        return jnp.broadcast_to(self.bos, (self.batch,)).astype(jnp.int32)
+
+    def advance(self, tokens: Int[Array, " batch"], state: PyTree) -> tuple[Array, PyTree]:
+        logits, state = self.step(tokens, state, self.context)
+        return logits.astype(self.score_dtype), state
+
+    def is_eos(self, tokens: Array) -> Array:
+        return jnp.zeros(tokens.shape, bool) if self.eos is None else tokens == self.eos
+
+
+def pose(
+    caller: str,
+    step: Step,
+    state: PyTree,
+    context: PyTree,
+    bos: ArrayLike,
+    eos: int | None,
+    max_length: int,
+) -> Problem:
+    """Check the arguments against each other and against what `step` returns."""
+    check_sizes(caller, max_length=max_length)
+    bos = bos if isinstance(bos, jax.Array) else np.asarray(bos)
+    if not jnp.issubdtype(bos.dtype, jnp.integer):
+        raise TypeError(f"{caller} needs bos to be an integer, but got {describe(bos)}.")
+    if bos.ndim > 1:
+        raise ValueError(f"{caller} needs bos of shape [] or [batch], but got {describe(bos)}.")
+    batch = _batch_size(caller, bos, state)
+
+    tokens = jax.ShapeDtypeStruct((batch,), jnp.int32)
+    traced, results = trace(step, tokens, state, context)
+    logits = _check_results(caller, results, state, batch)
+    if eos is not None:
+        if isinstance(eos, jax.core.Tracer) or not np.issubdtype(np.asarray(eos).dtype, np.integer):
+            raise TypeError(f"{caller} needs eos to be a Python int or None, but got {eos!r}.")
+        if not 0 <= (eos := int(eos)) < logits.shape[1]:
+            raise IndexError(f"{caller} needs eos in 0..{logits.shape[1] - 1}, but got {eos}.")
+    return Problem(
+        step=traced,
+        state=state,
+        context=context,
+        bos=bos,
+        batch=batch,
+        eos=eos,
+        max_length=int(max_length),
+        score_dtype=jnp.promote_types(logits.dtype, jnp.float32),
+    )
+
+
+def _batch_size(caller: str, bos: Any, state: PyTree) -> int:
+    arrays = [leaf for leaf in jax.tree.leaves((bos, state)) if np.ndim(leaf)]
+    if len({len(array) for array in arrays}) != 1:
+        raise ValueError(
+            f"{caller} needs the arrays of state, and bos if it is one, to have the batch as their "
+            f"first axis, but got state {_types(state)} and bos of shape {list(bos.shape)}."
+        )
+    return len(arrays[0])
+
+
+def _check_results(caller: str, results: Any, state: PyTree, batch: int) -> Any:
+    """The shape and dtype of the logits."""
+    if not isinstance(results, tuple | list) or len(results) != 2:
+        raise ValueError(f"{caller} needs step to return (logits, state), not {_types(results)}.")
+    logits, new_state = results
+    shape: tuple[int, ...] = getattr(logits, "shape", ())
+    if len(shape) != 2 or shape[0] != batch or shape[1] == 0:
+        raise ValueError(
+            f"{caller} needs logits of shape [{batch}, vocabulary], but step gave {_types(logits)}."
+        )
+    if jax.tree.flatten(_types(new_state)) != jax.tree.flatten(_types(state)):
+        raise ValueError(
+            f"{caller} needs step to keep the state's structure, shapes and dtypes, "
+            f"but it turned {_types(state)} into {_types(new_state)}."
+        )
+    return logits
+
+
+def _types(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: describe(jax.typeof(leaf)), tree)
+
+
+def check_sizes(caller: str, **sizes: int) -> None:
+    """Refuse sizes that are not positive integers, in the words that layers use."""
+    check_init(caller, jnp.float32, **sizes)

@@ -1,0 +1,117 @@
+"""Drawing one continuation for each sequence of a batch."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from nnlib.decoding.problem import Hypotheses, Problem, Step, check_sizes, pose
+
+
+def sample(
+    step: Step,
+    state: PyTree,
+    *,
+    key: PRNGKeyArray | None,
+    context: PyTree = None,
+    bos: ArrayLike,
+    eos: int | None,
+    max_length: int,
+    temperature: float | Float[Array, ""] = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+) -> Hypotheses:
+    """Draw each token from softmax(logits / temperature), until every sequence has drawn `eos`.
+
+    `step(tokens, state, context)` returns `(logits, state)`. Where `temperature` is 0 or `key` is
+    None, the likeliest token is taken. `top_k` keeps that many tokens, and `top_p` then keeps the
+    fewest whose probabilities reach it; both keep ties. A score is the model's own log
+    probability of the tokens, `eos` included, whatever those three settings are.
+
+    >>> def count(tokens, state, context):
+    ...     return 100 * jax.nn.one_hot(tokens + 1, 5), state
+    >>> key, bos = jax.random.key(0), jnp.array([0, 2])
+    >>> tokens, lengths, _ = nn.sample(count, None, key=key, bos=bos, eos=4, max_length=5)
+    >>> tokens.tolist(), lengths.tolist()
+    ([[1, 2, 3, 4, 4], [3, 4, 4, 4, 4]], [3, 1])
+    """
+    if jnp.shape(temperature) or not (isinstance(temperature, jax.Array) or temperature >= 0):
+        raise ValueError(f"sample needs one temperature of 0 or more, but got {temperature}.")
+    if top_k is not None:
+        check_sizes("sample", top_k=top_k)
+    if top_p is not None and not 0 < top_p <= 1:
+        raise ValueError(f"sample needs top_p above 0 and at most 1, but got {top_p}.")
+    problem = pose("sample", step, state, context, bos, eos, max_length)
+    return _sample(problem, key, temperature, top_k, top_p)
+
+
+class _Progress(NamedTuple):
+    time: Int[Array, ""]
+    last: Int[Array, " batch"]
+    state: PyTree
+    live: Bool[Array, " batch"]
+    drawn: Hypotheses
+
+
+@functools.partial(jax.jit, static_argnames=("top_k", "top_p"))
+def _sample(
+    problem: Problem,
+    key: PRNGKeyArray | None,
+    temperature: Array,
+    top_k: int | None,
+    top_p: float | None,
+) -> Hypotheses:
+    def choose(logits: Array, time: Array) -> Array:
+        def likeliest() -> Array:
+            return jnp.argmax(logits, axis=-1)
+
+        def draw(key: PRNGKeyArray) -> Array:
+            # With the largest at 0, a tiny temperature cannot overflow.
+            shifted = logits - logits.max(axis=-1, keepdims=True)
+            scaled = jnp.where(shifted == -jnp.inf, -jnp.inf, shifted / temperature)
+            return jax.random.categorical(key, _truncate(scaled, top_k, top_p))
+
+        if key is None:
+            return likeliest()
+        return jax.lax.cond(temperature > 0, lambda: draw(jax.random.fold_in(key, time)), likeliest)
+
+    def extend(now: _Progress) -> _Progress:
+        logits, state = problem.advance(now.last, now.state)
+        token = jnp.where(now.live, choose(logits, now.time), problem.filler).astype(jnp.int32)
+        score = jnp.take_along_axis(jax.nn.log_softmax(logits), token[:, None], axis=1)[:, 0]
+        live = now.live & ~problem.is_eos(token)
+        drawn = Hypotheses(
+            jax.lax.dynamic_update_index_in_dim(now.drawn.tokens, token, now.time, axis=1),
+            now.drawn.lengths + live,
+            now.drawn.scores + jnp.where(now.live, score, 0),
+        )
+        return _Progress(now.time + 1, token, state, live, drawn)
+
+    batch = problem.batch
+    nothing = Hypotheses(
+        jnp.full((batch, problem.max_length), problem.filler, jnp.int32),
+        jnp.zeros(batch, jnp.int32),
+        jnp.full(batch, jnp.where(temperature >= 0, 0, jnp.nan), problem.score_dtype),
+    )
+    start = _Progress(
+        jnp.int32(0), problem.first_tokens(), problem.state, jnp.ones(batch, bool), nothing
+    )
+    end = jax.lax.while_loop(
+        lambda now: (now.time < problem.max_length) & now.live.any(), extend, start
+    )
+    return end.drawn
+
+
+def _truncate(logits: Float[Array, "batch vocab"], top_k: int | None, top_p: float | None) -> Array:
+    """-inf in place of the tokens that `top_k` and `top_p` rule out."""
+    if top_k is None and top_p is None:
+        return logits
+    vocabulary = logits.shape[-1]
+    best, _ = jax.lax.top_k(logits, min(top_k or vocabulary, vocabulary))
+    if top_p is not None and top_p < 1:
+        probabilities = jax.nn.softmax(best)
+        before = jnp.cumsum(probabilities, axis=-1) - probabilities
+        best = jnp.where(before < top_p, best, best[:, :1])
+    return jnp.where(logits < best.min(axis=-1, keepdims=True), -jnp.inf, logits)
