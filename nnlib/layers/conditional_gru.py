@@ -1,0 +1,223 @@
+"""The decoder of Nematus and Marian: two GRU steps with attention between them."""
+
+from typing import Any, Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from cells.checks import check_shape
+from cells.fused import gru_step
+from cells.masking import zero_unless
+from cells.precision import operand_dtype, wide_dtype
+from nnlib.layers.attention import Attention, Source, check_padding, clear_padding
+from nnlib.layers.layer import Initializer, Layer, as_input, check_init, describe, uniform
+from nnlib.layers.matrix_scan import Times, matrix_scan, multiply
+
+
+class Attended(NamedTuple):
+    """A decoder's outputs: its new state, what it read in the memory, and where."""
+
+    hidden: Float[Array, "*batch hidden"]
+    context: Float[Array, "*batch memory"]
+    weights: Float[Array, "*batch positions"]
+
+
+class Transition(Layer):
+    """The parameters of one `cells.gru_step`, with gates in the order r, z, n."""
+
+    input: Float[Array, "input 3*hidden"]
+    recurrent: Float[Array, "hidden 3*hidden"]
+    bias: Float[Array, " 3*hidden"]
+
+
+class ConditionalGRU(Layer):
+    """A GRU that consults a memory at every step (Sennrich et al., 2017).
+
+        proposal = gru_step(state, x @ first.input, state @ first.recurrent, first.bias)
+        context, weights = attention(proposal, source)
+        state = gru_step(
+            proposal, context @ second.input, proposal @ second.recurrent, second.bias, final=True
+        )
+
+    >>> decoder = nn.ConditionalGRU.init(jax.random.key(0), 3, 4, 5)
+    >>> source = decoder.prepare(jnp.ones((2, 7, 5)), lengths=[7, 2])
+    >>> outputs, state = decoder(jnp.ones((2, 6, 3)), None, source)
+    >>> outputs.hidden.shape, outputs.context.shape, outputs.weights.shape, state.shape
+    ((2, 6, 4), (2, 6, 5), (2, 6, 7), (2, 4))
+    """
+
+    first: Transition
+    attention: Attention
+    second: Transition
+
+    @classmethod
+    def init(
+        cls,
+        key: PRNGKeyArray,
+        input_size: int,
+        hidden_size: int,
+        memory_size: int,
+        *,
+        kind: Literal["additive", "dot"] = "additive",
+        attention_size: int | None = None,
+        init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        dtype: DTypeLike = jnp.float32,
+    ) -> Self:
+        """`kind` and `attention_size` are the attention's `kind` and `hidden_size`."""
+        sizes = {"input_size": input_size, "hidden_size": hidden_size, "memory_size": memory_size}
+        check_init("ConditionalGRU", dtype, **sizes)
+        gates, default = 3 * hidden_size, uniform(hidden_size)
+
+        def transition(key: PRNGKeyArray, width: int) -> Transition:
+            keys = jax.random.split(key, 3)
+            return Transition(
+                input=(init or default)(keys[0], (width, gates), dtype),
+                recurrent=(init or default)(keys[1], (hidden_size, gates), dtype),
+                bias=(bias_init or default)(keys[2], (gates,), dtype),
+            )
+
+        keys = jax.random.split(key, 3)
+        return cls(
+            first=transition(keys[0], input_size),
+            attention=Attention.init(
+                keys[1],
+                hidden_size,
+                memory_size,
+                kind=kind,
+                hidden_size=attention_size,
+                init=init,
+                bias_init=bias_init,
+                dtype=dtype,
+            ),
+            second=transition(keys[2], memory_size),
+        )
+
+    @property
+    def input_size(self) -> int:
+        return self.first.input.shape[0]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.first.recurrent.shape[0]
+
+    @property
+    def memory_size(self) -> int:
+        return self.attention.memory_size
+
+    def initial_state(self, batch_size: int | None = None) -> Float[Array, "*batch hidden"]:
+        """Zeros, which is what a state of None means."""
+        batch = () if batch_size is None else (batch_size,)
+        return jnp.zeros((*batch, self.hidden_size), wide_dtype(self.first.bias.dtype))
+
+    def prepare(
+        self,
+        memory: Float[ArrayLike, "*batch positions memory"],
+        lengths: Any = None,
+        *,
+        mask: Any = None,
+    ) -> Source:
+        """Do once what all steps share. `lengths [B]` or `mask [B, S]` marks live positions."""
+        return self.attention.prepare(memory, lengths, mask=mask)
+
+    def __call__(
+        self,
+        x: Float[ArrayLike, "*batch time input"],
+        state: Float[ArrayLike, "*batch hidden"] | None,
+        source: Source,
+        *,
+        lengths: Any = None,
+        mask: Any = None,
+    ) -> tuple[Attended, Float[Array, "*batch hidden"]]:
+        """Run over time. A step that `lengths` or `mask` marks dead keeps the state and gives 0."""
+        x, state = self._check(x, state, source, ["time"])
+        padding = check_padding("ConditionalGRU", x.shape[:-1], lengths, mask)
+        return _run(self, x, state, source, *padding)
+
+    def step(
+        self,
+        x: Float[ArrayLike, "*batch input"],
+        state: Float[ArrayLike, "*batch hidden"] | None,
+        source: Source,
+        *,
+        mask: Any = None,
+    ) -> tuple[Attended, Float[Array, "*batch hidden"]]:
+        """One step of the call."""
+        x, state = self._check(x, state, source, [])
+        _, mask = check_padding("ConditionalGRU", x.shape[:-1], None, mask)
+        return _run_once(self, x, state, source, mask)
+
+    def _check(self, x: Any, state: Any, source: Source, time: list[str]) -> tuple[Array, Any]:
+        batch = self.attention.batch_of(source)
+        x = as_input("ConditionalGRU", "x", x, self.input_size)
+        needed = [*batch, *time, self.input_size]
+        if x.ndim != len(needed) or x.shape[: len(batch)] != batch:
+            raise ValueError(
+                f"ConditionalGRU needs x of shape [{', '.join(map(str, needed))}] for memory "
+                f"{describe(source.values)}, but got {describe(x)}."
+            )
+        if state is not None:
+            state = as_input("ConditionalGRU", "state", state, self.hidden_size)
+            check_shape("ConditionalGRU", "state", state, (*batch, self.hidden_size))
+        return x, state
+
+
+@jax.jit
+@jax.named_scope("ConditionalGRU")
+def _run(
+    layer: ConditionalGRU, x: Array, state: Any, source: Source, lengths: Any, mask: Any
+) -> tuple[Attended, Array]:
+    x, live = clear_padding(x, lengths, mask)
+    matrices, constants, state = _operands(layer, x, state, source)
+    xw = multiply(jnp.moveaxis(x, -2, 0), jnp.asarray(layer.first.input, operand_dtype(x)))
+    flags = None if lengths is None and mask is None else jnp.moveaxis(live, -1, 0)[..., None]
+    state, outputs = matrix_scan(_advance, matrices, constants, state, (xw, flags))
+    outputs = zero_unless(flags, outputs)
+    return jax.tree.map(lambda y: jnp.moveaxis(y, 0, -2).astype(x.dtype), outputs), state
+
+
+@jax.jit
+@jax.named_scope("ConditionalGRU")
+def _run_once(
+    layer: ConditionalGRU, x: Array, state: Any, source: Source, mask: Any
+) -> tuple[Attended, Array]:
+    live = None if mask is None else mask[..., None].astype(bool)
+    matrices, constants, state = _operands(layer, x, state, source)
+    xw = multiply(zero_unless(live, x), jnp.asarray(layer.first.input, operand_dtype(x)))
+    state, outputs = _advance(
+        lambda left, name: multiply(left, matrices[name]), constants, state, (xw, live)
+    )
+    return jax.tree.map(lambda y: y.astype(x.dtype), zero_unless(live, outputs)), state
+
+
+def _operands(layer: ConditionalGRU, x: Array, state: Any, source: Source) -> tuple[Any, ...]:
+    """What `_advance` multiplies by, what else it reads, and its state, in their working dtypes."""
+    matrices = {
+        "first.recurrent": layer.first.recurrent,
+        "second.recurrent": layer.second.recurrent,
+        "second.input": layer.second.input,
+        "values": source.values,
+    }
+    if layer.attention.query_weight is not None:
+        matrices["query"] = layer.attention.query_weight
+    matrices = {name: jnp.asarray(each, operand_dtype(x)) for name, each in matrices.items()}
+    if state is None:
+        state = jnp.zeros_like(x, shape=(*source.mask.shape[:-1], layer.hidden_size))
+    wide = wide_dtype(x, state)
+    biases = jnp.asarray(layer.first.bias, wide), jnp.asarray(layer.second.bias, wide)
+    source = source._replace(keys=source.keys.astype(wide))
+    return matrices, (layer.attention, source, *biases), state.astype(wide)
+
+
+def _advance(times: Times, constants: Any, state: Array, inputs: Any) -> tuple[Array, Attended]:
+    attention, source, first_bias, second_bias = constants
+    xw, live = inputs
+    proposal = gru_step(state, xw, times(state, "first.recurrent"), first_bias, live)
+    query = proposal if attention.query_weight is None else times(proposal, "query")
+    weights = attention.weigh(query[..., None, :], source)[..., 0, :]
+    context = times(weights, "values")
+    cw, su = times(context, "second.input"), times(proposal, "second.recurrent")
+    state = gru_step(proposal, cw, su, second_bias, live, final=True)
+    return state, Attended(state, context, weights)
