@@ -1,8 +1,11 @@
 """Fast recurrent networks for JAX that are right on padded batches."""
 
+from nnlib import optim as optim
 from nnlib.decoding import *
 from nnlib.interop import *
 from nnlib.layers import *
 from nnlib.ops import *
+from nnlib.optim import apply_updates as apply_updates
+from nnlib.optim import value_and_grad as value_and_grad
 from nnlib.pointwise import *
 from nnlib.training import *

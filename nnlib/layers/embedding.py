@@ -17,6 +17,7 @@ class Embedding(Layer):
     """`table[ids]`, where `padding_id` gives zeros and no gradient."""
 
     table: Float[Array, "rows size"]
+    sparse: bool = setting(default=False)
     padding_id: int | None = setting(default=None)
 
     @classmethod
@@ -26,12 +27,13 @@ class Embedding(Layer):
         rows: int,
         size: int,
         *,
+        sparse: bool = False,
         padding_id: int | None = None,
         init: Initializer = STANDARD_NORMAL,
         dtype: DTypeLike = jnp.float32,
     ) -> Self:
         check_init("Embedding", dtype, rows=rows, size=size)
-        return cls(table=init(key, (rows, size), dtype), padding_id=padding_id)
+        return cls(table=init(key, (rows, size), dtype), sparse=sparse, padding_id=padding_id)
 
     def __call__(self, ids: ArrayLike) -> Float[Array, "*batch size"]:
         table = jnp.asarray(self.table)
@@ -43,7 +45,12 @@ class Embedding(Layer):
         ids = jnp.asarray(ids)
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise TypeError(f"Embedding needs integer ids, but got {ids.dtype}.")
-        rows = table.at[ids].get(mode="fill", wrap_negative_indices=False)
+        live = (
+            ids
+            if self.padding_id is None
+            else jnp.where(ids == self.padding_id, -1, ids.astype(int))
+        )
+        rows = table.at[live].get(mode="fill", wrap_negative_indices=False)
         if self.padding_id is None:
             return rows
         return jnp.where((ids == self.padding_id)[..., None], 0, rows)

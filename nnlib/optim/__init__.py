@@ -1,0 +1,17 @@
+"""Optimizers written as state programs, and gradients that cost only the rows they touch."""
+
+from nnlib.optim.gradients import value_and_grad
+from nnlib.optim.optimizers import adagrad, adam, adamw, rmsprop, sgd
+from nnlib.optim.transformations import apply_updates, clip_by_global_norm, from_program
+
+__all__ = [
+    "adagrad",
+    "adam",
+    "adamw",
+    "apply_updates",
+    "clip_by_global_norm",
+    "from_program",
+    "rmsprop",
+    "sgd",
+    "value_and_grad",
+]

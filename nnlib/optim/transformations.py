@@ -1,0 +1,254 @@
+"""Running a state program over a tree of gradients, dense or row-sparse, as optax would."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Int, PyTree
+
+from nnlib.pointwise.equations import Equations
+from nnlib.pointwise.programs import StateProgram
+from nnlib.pointwise.rounding import fence, opaque_zero
+from nnlib.pointwise.structured import Scatter, dense
+
+if TYPE_CHECKING:
+    from optax import GradientTransformationExtraArgs as Transformation
+
+Setting = ArrayLike | Callable[[Array], ArrayLike]
+SUPPLIED = ("gradient", "parameter")
+
+
+class ProgramState(NamedTuple):
+    """The number of steps taken, and for each carried slot a tree shaped like the parameters."""
+
+    count: Int[Array, ""]  # type: ignore[assignment]
+    slots: dict[str, PyTree]
+
+
+def from_program(program: StateProgram, /, **slots: Setting) -> "Transformation":
+    """An optimizer from a program that writes `update`, the amount to add to the parameter.
+
+    It may read `gradient` and `parameter`. Each other slot is a keyword here: the initial value
+    if the program writes it, and otherwise a number or a schedule, a function of the step count.
+
+    >>> @nn.state_program
+    ... def signum(s):
+    ...     s.average = s.decay * s.average + (1 - s.decay) * s.gradient
+    ...     s.update = -s.rate * jnp.sign(s.average)
+    >>> optimizer = nn.optim.from_program(signum, average=0.0, decay=0.9, rate=0.5)
+    >>> print(optimizer.update(jnp.array([3.0, -2.0]), optimizer.init(jnp.zeros(2)))[0])
+    [-0.5  0.5]
+    """
+    return transformation(program, slots)
+
+
+def transformation(
+    program: StateProgram,
+    slots: Mapping[str, Setting],
+    *,
+    storage: Mapping[str, DTypeLike | None] | None = None,
+    masks: Mapping[str, Any] | None = None,
+) -> "Transformation":
+    """`from_program`, with a dtype to store a slot in, and a mask outside which a setting is 0."""
+    carried = _carried_slots(program, slots)
+    settings = {name: value for name, value in slots.items() if name not in carried}
+    reads_parameter = "parameter" in program.equations(jnp.float32, slots, SUPPLIED).reads
+
+    def init(params: PyTree) -> ProgramState:
+        def initial(name: str, parameter: Array) -> Array:
+            dtype = (storage or {}).get(name)
+            dtype = _working_dtype(parameter) if dtype is None else dtype
+            return jnp.full_like(parameter, slots[name], dtype)  # type: ignore[arg-type]
+
+        trees = {name: jax.tree.map(functools.partial(initial, name), params) for name in carried}
+        return ProgramState(jnp.zeros((), jnp.int32), trees)
+
+    def update(updates: PyTree, state: ProgramState, params: PyTree = None) -> tuple[Any, Any]:
+        if params is None and reads_parameter:
+            raise ValueError(f"{program.name} needs the parameters: update(grads, state, params).")
+        gradients, structure = jax.tree.flatten(updates, is_leaf=_is_none)
+        now = {name: _scalar(program, name, value, state.count) for name, value in settings.items()}
+        columns = {name: [value] * len(gradients) for name, value in now.items()}
+        for name, mask in (masks or {}).items():
+            chosen = structure.flatten_up_to(_spread_mask(mask, params))
+            columns[name] = [None if keep is None else now[name] * keep for keep in chosen]
+        if params is not None:
+            columns["parameter"] = structure.flatten_up_to(params)
+        columns |= {name: structure.flatten_up_to(state.slots[name]) for name in carried}
+
+        merged = [g.merged() if isinstance(g, Scatter) else dense(g) for g in gradients]
+        leaves = [{name: column[i] for name, column in columns.items()} for i in range(len(merged))]
+        for leaf, gradient in zip(leaves, merged, strict=True):
+            _check_leaf(program, gradient, [leaf.get(name) for name in (*carried, "parameter")])
+        parts = [(g.indices, g.rows) if isinstance(g, Scatter) else (None, g) for g in merged]
+        count, steps, written = _step(program, state.count, parts, leaves)
+
+        pairs = zip(merged, steps, strict=True)
+        steps = [g.with_rows(step) if isinstance(g, Scatter) else step for g, step in pairs]
+        trees = {name: structure.unflatten(leaf[name] for leaf in written) for name in carried}
+        return structure.unflatten(steps), ProgramState(count, trees)
+
+    return _for_optax(init, update)
+
+
+def clip_by_global_norm(max_norm: ArrayLike) -> "Transformation":
+    """Scale all gradients together so that their joint Euclidean norm is at most `max_norm`."""
+    import optax
+
+    if isinstance(max_norm, int | float) and not max_norm >= 0:
+        raise ValueError(f"clip_by_global_norm needs max_norm ≥ 0, but got {max_norm}.")
+
+    def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[Any, Any]:
+        leaves, structure = jax.tree.flatten(updates)
+        merged = [g.merged() if isinstance(g, Scatter) else dense(g) for g in leaves]
+        clipped = _clip([g.rows if isinstance(g, Scatter) else g for g in merged], max_norm)
+        pairs = zip(merged, clipped, strict=True)
+        leaves = [g.with_rows(new) if isinstance(g, Scatter) else new for g, new in pairs]
+        return structure.unflatten(leaves), state
+
+    return _for_optax(lambda params: optax.EmptyState(), update)
+
+
+def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+    """`params + updates` in the parameters' dtypes. A `Scatter` touches only its own rows."""
+
+    def apply(parameter: Any, update: Any) -> Array | None:
+        if parameter is None:
+            return None
+        parameter = jnp.asarray(parameter)
+        if not isinstance(update, Scatter):
+            return (parameter + dense(update)).astype(parameter.dtype)
+        if update.shape != parameter.shape:
+            raise ValueError(
+                f"apply_updates needs a Scatter of its parameter's shape {parameter.shape}, "
+                f"but got {update.shape}."
+            )
+        update = update.merged()
+        rows = _take(parameter, update.indices) + update.rows
+        return _put(parameter, update.indices, rows)
+
+    return jax.tree.map(apply, params, updates, is_leaf=_is_none)
+
+
+def _for_optax(init: Any, update: Any) -> "Transformation":
+    import optax
+
+    return optax.with_extra_args_support(optax.GradientTransformation(init, update))
+
+
+def _carried_slots(program: StateProgram, slots: Mapping[str, Setting]) -> list[str]:
+    if not isinstance(program, StateProgram):
+        raise TypeError(f"from_program needs a function under @state_program, but got {program!r}.")
+    writes = program.equations(jnp.float32, slots, SUPPLIED).writes
+    if "update" not in writes or "parameter" in writes:
+        raise ValueError(
+            f"An optimizer must write slot 'update' and leave 'parameter' to apply_updates, "
+            f"but {program.name} writes {writes}."
+        )
+    for name, value in slots.items():
+        if name in (*SUPPLIED, "update"):
+            raise ValueError(f"The optimizer supplies slot {name!r}, so it takes no value for it.")
+        if name in writes and callable(value):
+            raise ValueError(f"{program.name} writes slot {name!r}, so it cannot be a schedule.")
+    return [name for name in slots if name in writes]
+
+
+def _scalar(program: StateProgram, name: str, setting: Setting, count: Array) -> Any:
+    value = setting(count) if callable(setting) else setting
+    if jnp.shape(value) != ():
+        raise ValueError(f"{program.name} needs a scalar {name}, but got shape {jnp.shape(value)}.")
+    return value
+
+
+def _spread_mask(mask: Any, params: PyTree) -> PyTree:
+    """A boolean for each parameter. A layer of booleans is callable, yet is itself the mask."""
+    is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
+    return jax.tree.broadcast(mask(params) if is_function else mask, params)
+
+
+def _check_leaf(program: StateProgram, gradient: Any, companions: list[Any]) -> None:
+    for companion in companions if gradient is not None else ():
+        if companion is not None and jnp.shape(companion) != getattr(gradient, "shape", ()):
+            raise ValueError(
+                f"{program.name} needs a gradient of its parameter's shape "
+                f"{jnp.shape(companion)}, but got {getattr(gradient, 'shape', ())}."
+            )
+
+
+def _working_dtype(*arrays: Any) -> Any:
+    dtype = jnp.result_type(jnp.float32, *arrays)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"nn.optim needs real parameters and gradients, but got {dtype}.")
+    return dtype
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _step(
+    program: StateProgram, count: Array, gradients: list[Any], leaves: list[dict[str, Any]]
+) -> tuple[Array, list[Any], list[dict[str, Any]]]:
+    zero = opaque_zero()
+    results = [
+        (None, leaf) if gradient is None else _step_leaf(program, indices, gradient, leaf, zero)
+        for (indices, gradient), leaf in zip(gradients, leaves, strict=True)
+    ]
+    count += count < jnp.iinfo(count.dtype).max
+    return count, [step for step, _ in results], [written for _, written in results]
+
+
+# Jitted so that leaves of one shape are traced once.
+@functools.partial(jax.jit, static_argnums=0)
+def _step_leaf(
+    program: StateProgram,
+    indices: Array | None,
+    gradient: Array,
+    leaf: dict[str, Array],
+    zero: Array,
+) -> tuple[Array, dict[str, Array]]:
+    """The update, and the new value of each carried slot. With `indices`, of those rows only."""
+    own = [gradient, leaf.get("parameter", gradient)]
+    equations: Equations = program.equations(_working_dtype(*own), (), {*leaf, *SUPPLIED})
+    slots = {
+        name: x if indices is None or not x.ndim else _take(x, indices) for name, x in leaf.items()
+    }
+    slots = {
+        name: x.astype(equations.dtype) for name, x in (slots | {"gradient": gradient}).items()
+    }
+    written = equations.run(slots, zero)
+    # Only the update is fenced: given a fence, XLA would copy the donated moments.
+    update = jnp.broadcast_to(written["update"], gradient.shape).astype(jnp.result_type(*own))
+    return fence(update, zero), {
+        name: new.astype(leaf[name].dtype) if indices is None else _put(leaf[name], indices, new)
+        for name, new in written.items()
+        if name in leaf
+    }
+
+
+@jax.jit
+def _clip(arrays: list[Array], max_norm: ArrayLike) -> list[Array]:
+    wide = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in arrays]
+    square = sum(jnp.sum(jnp.real(x * jnp.conj(x))) for x in wide)
+    within = jnp.sqrt(square) <= max_norm
+    # The unused branch must not divide by zero, or its derivative would be NaN.
+    scale = jnp.where(within, 1, max_norm / jnp.sqrt(jnp.where(within, 1, square)))
+    return [(x * scale).astype(like.dtype) for x, like in zip(wide, arrays, strict=True)]
+
+
+def _take(table: Array, indices: Array) -> Array:
+    return table.at[indices].get(mode="clip", indices_are_sorted=True, wrap_negative_indices=False)
+
+
+def _put(table: Array, indices: Array, rows: Array) -> Array:
+    return table.at[indices].set(
+        rows.astype(table.dtype),
+        mode="drop",
+        indices_are_sorted=True,
+        unique_indices=True,
+        wrap_negative_indices=False,
+    )
+
+
+def _is_none(x: Any) -> bool:
+    return x is None

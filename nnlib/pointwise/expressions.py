@@ -1,0 +1,138 @@
+"""The expression type, tracing functions to it, and evaluating it.
+
+JAX does the tracing, so an equation may use any `jax.numpy` function. Nodes compare by identity
+and no walk recurses, so a long chain with shared parts costs only its length.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    name: str
+    operands: ClassVar[tuple[()]] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    value: Any
+    operands: ClassVar[tuple[()]] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Apply:
+    """`function(*operands)`, where `op` and `params` are those of a JAX primitive."""
+
+    op: str
+    operands: tuple["Expr", ...] = field(repr=False)
+    function: Callable[..., Any] = field(repr=False)
+    params: Mapping[str, Any]
+    type: Any  # The result's shape and dtype; None where there are several results.
+
+
+Expr = Input | Constant | Apply
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A function's results, and the operations that it runs for their side effects."""
+
+    results: list[Expr]
+    types: list[Any]
+    effects: list[Expr]
+
+
+def trace(function: Callable[[dict[str, Any]], Any], inputs: Mapping[str, Any]) -> Traced:
+    """Express the leaves of `function(inputs)` in the inputs, of which only the types count."""
+    closed = jax.make_jaxpr(function)(dict(inputs))
+    effects: list[Expr] = []
+    results = _inline(closed, [Input(name) for name in sorted(inputs)], effects)
+    return Traced(results, list(closed.out_avals), effects)
+
+
+def _inline(closed: Any, operands: Sequence[Expr], effects: list[Expr]) -> list[Expr]:
+    nodes: dict[Any, Expr] = dict(zip(closed.jaxpr.invars, operands, strict=True))
+    nodes.update(zip(closed.jaxpr.constvars, map(Constant, closed.consts), strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Expr]:
+        return [Constant(atom.val) if hasattr(atom, "val") else nodes[atom] for atom in atoms]
+
+    for equation in closed.jaxpr.eqns:
+        if equation.primitive.name == "jit":
+            results = _inline(equation.params["jaxpr"], read(equation.invars), effects)
+        else:
+            results = _express(equation, read(equation.invars), effects)
+        nodes.update(zip(equation.outvars, results, strict=True))
+    return read(closed.jaxpr.outvars)
+
+
+def _express(equation: Any, operands: Sequence[Expr], effects: list[Expr]) -> list[Expr]:
+    types = [result.aval for result in equation.outvars]
+    only_type = types[0] if len(types) == 1 else None
+    bind = partial(_bind, equation)
+    call = Apply(equation.primitive.name, tuple(operands), bind, equation.params, only_type)
+    if equation.effects:
+        effects.append(call)
+    if len(types) == 1:
+        return [call]
+    return [Apply("result", (call,), operator.itemgetter(i), {}, t) for i, t in enumerate(types)]
+
+
+def _bind(equation: Any, *values: Any) -> Any:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*values, **primitive.get_bind_params(equation.params))
+    return result[0] if primitive.multiple_results and len(result) == 1 else result
+
+
+def scalar_type(x: Any) -> jax.ShapeDtypeStruct:
+    """The type of one entry of `x`."""
+    whole = jax.typeof(x)
+    return jax.ShapeDtypeStruct((), whole.dtype, weak_type=whole.weak_type)
+
+
+def in_order(*roots: Expr) -> list[Expr]:
+    """Every node that the roots depend on, once, after its operands."""
+    done: dict[Expr, None] = {}
+    stack = list(reversed(roots))
+    while stack:
+        waiting = [operand for operand in stack[-1].operands if operand not in done]
+        if waiting:
+            stack.extend(reversed(waiting))
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+def evaluate(
+    roots: Sequence[Expr],
+    inputs: Mapping[str, Any],
+    apply: Callable[..., Any] = lambda node, *values: node.function(*values),
+) -> list[Any]:
+    """The roots' values. Each operation that they need runs once, as `apply(node, *values)`."""
+    values: dict[Expr, Any] = {}
+    for node in in_order(*roots):
+        match node:
+            case Input(name):
+                values[node] = inputs[name]
+            case Constant(value):
+                values[node] = value
+            case Apply(_, operands):
+                values[node] = apply(node, *(values[operand] for operand in operands))
+    return [values[root] for root in roots]
+
+
+def evaluate_entries(expr: Expr, inputs: Mapping[str, Any]) -> jax.Array:
+    """The scalar expression's value at each entry of the inputs, which broadcast."""
+
+    def at_one_entry(*scalars: Any) -> jax.Array:
+        return jnp.asarray(evaluate([expr], dict(zip(inputs, scalars, strict=True)))[0])
+
+    return jnp.vectorize(at_one_entry)(*inputs.values()) if inputs else at_one_entry()
