@@ -1,0 +1,202 @@
+"""Norms, distances and losses. An array setting holds one value for each loss."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Integer, Num
+
+from nnlib.ops import checks, simplex
+from nnlib.ops.dispatch import operator
+from nnlib.ops.indexing import Index, Set, as_mask, beside, bounded, positions, take_beside
+from nnlib.ops.numerics import magnitude, peak, safe_sqrt, widen
+
+Vector = Float[Array, "*#batch n"]
+Scalar = Float[Array, "*#batch"]
+Label = Integer[Array, "*#batch"] | int
+
+
+@operator()
+def squared_norm(x: Vector) -> Scalar:
+    """`Σ x²`.
+
+    >>> print(nn.squared_norm(jnp.array([3.0, 4.0])))
+    25.0
+    """
+    return jnp.sum(x**2, -1)
+
+
+@operator()
+def l2_norm(x: Vector) -> Scalar:
+    """`√Σ x²`, with gradient 0 at the zero vector.
+
+    >>> print(nn.l2_norm(jnp.array([3.0, 4.0])))
+    5.0
+    """
+    return safe_sqrt(jnp.sum(x**2, -1))
+
+
+@operator()
+def squared_distance(x: Vector, y: Vector) -> Scalar:
+    """`Σ (x − y)²`.
+
+    >>> print(nn.squared_distance(jnp.array([1.0, 5.0]), jnp.array([2.0, 2.0])))
+    10.0
+    """
+    return jnp.sum((x - y) ** 2, -1)
+
+
+@operator()
+def l1_distance(x: Vector, y: Vector) -> Scalar:
+    """`Σ |x − y|`, with gradient 0 where they are equal.
+
+    >>> print(nn.l1_distance(jnp.array([1.0, 5.0]), jnp.array([2.0, 2.0])))
+    4.0
+    """
+    return jnp.sum(magnitude(x - y), -1)
+
+
+@operator(c=checks.positive)
+def huber_distance(x: Vector, y: Vector, c: Scalar | float = 1.345) -> Scalar:
+    """With `d = x − y`, the sum of `d²/2` where `|d| < c` and of `c·(|d| − c/2)` elsewhere.
+
+    >>> print(nn.huber_distance(jnp.array([1.0, 5.0]), jnp.array([2.0, 2.0]), c=2.0))
+    4.5
+    """
+    d, c = x - y, jnp.expand_dims(c, -1)
+    clipped = jnp.where(jnp.abs(d) < c, d, jnp.copysign(c, lax.stop_gradient(d)))
+    return jnp.sum(clipped * (d - clipped / 2), -1)
+
+
+@operator("promoted")
+def binary_log_loss(x: Vector, y: Vector) -> Scalar:
+    """`−Σ (y·ln x + (1 − y)·ln(1 − x))` for probabilities `x` and targets `y`.
+
+    Below the dtype's least normal number the logarithm is flat, so the loss stays finite.
+
+    >>> print(f"{nn.binary_log_loss(jnp.array([0.0, 1.0]), jnp.array([1.0, 1.0])):.2f}")
+    87.34
+    """
+    tiny = float(jnp.finfo(x.dtype).tiny)
+    p, target = widen(x), widen(y)
+    yes, no = (jnp.log(jnp.where(t < tiny, tiny, t)) for t in (p, 1 - p))
+    return -jnp.sum(target * yes + (1 - target) * no, -1).astype(x.dtype)
+
+
+@operator(index=checks.indexes("x", -1))
+def pickneglogsoftmax(x: Vector, index: Label) -> Scalar:
+    """The cross-entropy `−log_softmax(x)[index]`. A score of −inf masks its entry.
+
+    >>> print(f"{nn.pickneglogsoftmax(jnp.array([1e4, -jnp.inf, 1e4]), 0):.4f}")
+    0.6931
+    """
+    label = bounded(beside(x, index, -1, "index"), x.shape[-1])
+    return jnp.where(label[..., 0] < x.shape[-1], _cross_entropy(x, label), jnp.nan)
+
+
+def _cross_entropy_parts(x: Array, label: Array) -> tuple[Array, Array, Array]:
+    top = peak(x)
+    log_total = jnp.log(jnp.sum(jnp.exp(x - top), -1, keepdims=True))
+    return (log_total - (take_beside(x, label, -1) - top))[..., 0], top, log_total
+
+
+@jax.custom_jvp
+def _cross_entropy(x: Array, label: Array) -> Array:
+    return _cross_entropy_parts(x, label)[0]
+
+
+@_cross_entropy.defjvp
+def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, label = primals
+    loss, top, log_total = _cross_entropy_parts(x, label)
+    # Recomputing the exponentials and comparing positions makes the gradient one fused pass, with
+    # no stored probabilities and no scatter. `top - x` keeps XLA from reusing a stored `x - top`.
+    p = jnp.exp(-(top - x) - log_total)
+    return loss, jnp.sum(jnp.where(positions(x, -1) == label, p - 1, p) * tangents[0], -1)
+
+
+def _hinge(x: Array, index: Any, axis: int, m: Any) -> Array:
+    axis = checks.check_axis(axis, x.shape)
+    checks.check_broadcast("index and m", jnp.shape(index), jnp.shape(m))
+    label, margin = beside(x, index, axis, "index"), beside(x, m, axis, "m")
+    label = bounded(label, x.shape[axis])
+    terms = jax.nn.relu(x - take_beside(x, label, axis) + margin)
+    total = jnp.sum(jnp.where(positions(x, axis) == label, 0, terms), axis)
+    return jnp.where(label.squeeze(axis) < x.shape[axis], total, jnp.nan)
+
+
+@operator(index=checks.indexes("x", -1), m=checks.non_negative)
+def hinge(x: Vector, index: Label, m: Scalar | float = 1.0) -> Scalar:
+    """`Σ max(0, x[j] − x[index] + m)` over `j ≠ index`. A term at 0 gives no gradient.
+
+    >>> print(nn.hinge(jnp.array([1.5, 0.5, 2.0]), 0))
+    1.5
+    """
+    return _hinge(x, index, -1, m)
+
+
+@operator(index=checks.indexes("x", "axis"), m=checks.non_negative)
+def hinge_dim(
+    x: Float[Array, "..."], index: Index, axis: int = -2, m: Float[Array, "..."] | float = 1.0
+) -> Float[Array, "..."]:
+    """`hinge` along `axis`, by default for each column. `index` broadcasts against the other axes.
+
+    >>> print(nn.hinge_dim(jnp.array([[1.0, 5.0], [2.0, 2.0]]), [0, 1]))
+    [2. 4.]
+    """
+    return _hinge(x, index, axis, m)
+
+
+@operator(target_support=checks.non_empty_set)
+def sparsemax_loss(x: Vector, target_support: Set) -> Scalar:
+    """`Σ (p − q)·x + (Σ q² − Σ p²)/2`, for `p = sparsemax(x)` and `q` uniform on the target set.
+
+    The gradient is `p − q`.
+
+    >>> print(nn.sparsemax_loss(jnp.array([1.0, 1.0, -5.0]), [0]))
+    0.25
+    """
+    inside, sound = as_mask("target_support", target_support, x.shape[-1])
+    size = jnp.sum(inside, -1, x.dtype, keepdims=True)
+    loss = _sparsemax_loss(x, jnp.where(inside, 1 / size, 0))
+    return jnp.where((sound & (size > 0))[..., 0], loss, jnp.nan)
+
+
+def _sparsemax_loss_parts(x: Array, q: Array) -> tuple[Array, Array]:
+    p = simplex.project(x)
+    # Both distributions sum to 1, so the shift is free. A masked entry of neither adds nothing.
+    shifted = jnp.where(p == q, 0, x - peak(x))
+    return jnp.sum((p - q) * (shifted - (p + q) / 2), -1), p - q
+
+
+@jax.custom_jvp
+def _sparsemax_loss(x: Array, q: Array) -> Array:
+    return _sparsemax_loss_parts(x, q)[0]
+
+
+@_sparsemax_loss.defjvp
+def _sparsemax_loss_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    loss, gradient = _sparsemax_loss_parts(*primals)
+    return loss, jnp.sum(gradient * tangents[0], -1)
+
+
+@operator()
+def pairwise_rank_loss(x: Scalar, y: Scalar, m: Scalar | float = 1.0) -> Scalar:
+    """`max(0, m − x + y)`, elementwise, with gradient 0 at the kink.
+
+    >>> print(nn.pairwise_rank_loss(jnp.array([3.0, 1.0]), jnp.array([1.0, 3.0])))
+    [0. 3.]
+    """
+    return jax.nn.relu(y - x + m)
+
+
+@operator(y=checks.non_negative)
+def poisson_loss(x: Scalar, y: Num[Array, "*#batch"] | int) -> Scalar:
+    """`e^x − y·x + ln y!`, elementwise, for log-rates `x` and counts `y`, which get no gradient.
+
+    >>> print(f"{nn.poisson_loss(0.0, 2):.4f}")
+    1.6931
+    """
+    counts = lax.stop_gradient(y)
+    return jnp.exp(x) - counts * x + lax.lgamma(counts + 1)
