@@ -1,7 +1,20 @@
 """Recurrences on plain arrays."""
 
+from cells.backends import Backend
 from cells.cell import Cell
 from cells.equations import GRU, LSTM
 from cells.fused import gru_step, lstm_cell, lstm_output
+from cells.job import RecurrentWeights
+from cells.recur import recur
 
-__all__ = ["GRU", "LSTM", "Cell", "gru_step", "lstm_cell", "lstm_output"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "Backend",
+    "Cell",
+    "RecurrentWeights",
+    "gru_step",
+    "lstm_cell",
+    "lstm_output",
+    "recur",
+]

@@ -37,3 +37,9 @@ def check_state(caller: str, state: Any, shapes: Any) -> None:
         check_shape(caller, "a state", part, like.shape)
         if part.dtype not in (jnp.float32, jnp.float64):
             raise TypeError(f"{caller} needs a float32 or float64 state, but got {describe(part)}.")
+
+
+def check_rate(caller: str, **rates: float) -> None:
+    for name, rate in rates.items():
+        if not 0 <= rate <= 1:
+            raise ValueError(f"{caller} needs {name} between 0 and 1, but got {rate}.")

@@ -22,3 +22,7 @@ def product(subscripts: str, a: Array, b: Array, dtype: Any) -> Array:
     return jnp.einsum(
         subscripts, a.astype(dtype), b.astype(dtype), preferred_element_type=wide_dtype(dtype)
     )
+
+
+def matmul(x: Array, weight: Array, dtype: Any) -> Array:
+    return product("...i,io->...o", x, weight, dtype)

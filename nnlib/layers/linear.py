@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from cells.precision import operand_dtype, product
+from cells.precision import matmul, operand_dtype
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, uniform
 
 
@@ -47,5 +47,5 @@ class Linear(Layer):
 @jax.jit
 @jax.named_scope("Linear")
 def _affine(layer: Linear, x: Array) -> Array:
-    total = product("...i,io->...o", x, jnp.asarray(layer.weight), operand_dtype(x))
+    total = matmul(x, jnp.asarray(layer.weight), operand_dtype(x))
     return (total + jnp.asarray(layer.bias, total.dtype)).astype(x.dtype)

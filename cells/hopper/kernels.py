@@ -1,0 +1,243 @@
+"""The forward and backward kernels, for any cell.
+
+One cluster of H/64 blocks runs all T steps for 16 sequences. A block keeps the recurrent weights of
+its 64 units in shared memory. Names that end in `_g` are in global memory, and in `_s` in shared.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax._src.pallas.mosaic_gpu import lowering
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.interpreters import ad
+from jaxtyping import Array
+
+from cells.activations import activate
+from cells.backward import gate_order, step_pullback
+from cells.cell import Cell, Memory
+from cells.hopper import LANES, UNITS, tiles
+from cells.hopper.mailbox import MAILBOX, close_mailbox, open_mailbox, receive, send
+from cells.hopper.tiles import F32, Ref, matmul, read, read_flags, smem, tile
+from cells.masking import advance, select, zero_unless
+
+STAGES = 3  # How many steps ahead the inputs are fetched.
+
+# A derived backward pass emits `add_any`, which Mosaic cannot lower by itself.
+lowering.register_lowering_rule(ad.add_jaxvals_p, plgpu.LoweringSemantics.Lane)(
+    lambda _, x, y: x + y
+)
+
+
+def forward(cell: Cell, xw: Array, ut: Array, h0: Array, memory0: Array, flags: Array) -> Any:
+    """Every `h`, every step's old memory and gate totals, and the last memory."""
+    (T, _, B), H, dtype = xw.shape, ut.shape[1], ut.dtype
+    blocks, (G, R, M) = H // UNITS, _block_rows(cell)
+
+    def body(*refs: Ref) -> None:
+        xw_g, ut_g, h0_g, m0_g, flags_g, hs_g, ms_g, totals_g, m_g, *shared = refs
+        w_s, h_s, x_s, flags_s, m_s, totals_s, start, arrived, mailbox = shared
+        k, lanes = tiles.position()
+        units, rows, memory_rows = tile(k), pl.ds(k * G, G), pl.ds(k * M, M)
+
+        def fetch(t: Any) -> None:
+            at, slot = jnp.minimum(t, T - 1), t % STAGES
+            plgpu.copy_gmem_to_smem(xw_g.at[at, rows, lanes], x_s.at[slot], arrived.at[slot])
+            plgpu.copy_gmem_to_smem(flags_g.at[at, :, lanes], flags_s.at[slot], arrived.at[slot])
+
+        def take(t: Any) -> Any:
+            slot = t % STAGES
+            plgpu.barrier_wait(arrived.at[slot])
+            return _read_tiles(x_s, slot), *read_flags(flags_s.at[slot])
+
+        def step(t: Any, parity: int, state: Any) -> Any:
+            su, (totals, live, keep) = matmul(w_s, h_s.at[1 - parity], lambda: take(t))
+            totals[: len(su)] = [x + zero_unless(keep, s) for x, s in zip(totals, su, strict=False)]
+
+            def update(old: Any) -> Any:
+                memory, h = cell.update(old[1], *_activate(cell, totals))
+                return (h, memory), None
+
+            (h, memory), _ = advance(update, state, cell.initial_state, live, keep)
+            h_s[parity, units] = h.astype(dtype)
+            _stage_tiles(m_s, parity, jax.tree.leaves(state[1]))
+            _stage_tiles(totals_s, parity, totals)
+            plgpu.commit_smem()
+            own = h_s.at[parity, units]
+            for d in range(1, blocks):
+                send(own, own, mailbox, parity, lax.rem(k + d, blocks))
+            plgpu.copy_smem_to_gmem(own, hs_g.at[t, units, lanes])
+            plgpu.copy_smem_to_gmem(m_s.at[parity], ms_g.at[t, memory_rows, lanes])
+            plgpu.copy_smem_to_gmem(totals_s.at[parity], totals_g.at[t, rows, lanes])
+            fetch(t + STAGES)
+            plgpu.wait_smem_to_gmem(3, wait_read_only=True)
+            if blocks > 1:
+                receive(mailbox, t, parity, blocks - 1, dtype)
+            return h, memory
+
+        plgpu.copy_gmem_to_smem(ut_g.at[pl.ds(k * R, R)], w_s, start)
+        plgpu.copy_gmem_to_smem(h0_g.at[:, lanes], h_s.at[1], start)
+        _begin(fetch, start, mailbox)
+        state = read(h_s.at[1, units]), _read_memory(cell, m0_g, k, lanes)
+        _, memory = tiles.loop_by_parity(T, step, state)
+        _drain(arrived)
+        _write_memory(memory, m_s.at[0, tile(0)], m_g, k, lanes)
+        close_mailbox()
+
+    outputs = [((T, H, B), dtype), ((T, *memory0.shape), F32), (xw.shape, dtype), (memory0.shape, F32)]
+    scratch = [
+        smem((R, H), dtype),
+        smem((2, H, LANES), dtype),
+        smem((STAGES, G, LANES), dtype),
+        plgpu.SMEM((STAGES, 2, LANES), F32),
+        smem((2, M, LANES), F32),
+        smem((2, G, LANES), dtype),
+        plgpu.Barrier(num_arrivals=2),
+        plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
+        MAILBOX,
+    ]
+    return tiles.launch(body, H, B, outputs, scratch)(xw, ut, h0, memory0, flags)
+
+
+def backward(
+    cell: Cell, d_hs: Array, d_memory: Array, memories: Array, totals: Array, u: Array, flags: Array
+) -> Any:
+    """The gradients of the gate totals, the first `h` and the first memory.
+
+    Each block multiplies its own gates' gradients, and sends every peer that peer's share.
+    """
+    (T, H, B), dtype = d_hs.shape, u.dtype
+    blocks, (G, R, M) = H // UNITS, _block_rows(cell)
+
+    def body(*refs: Ref) -> None:
+        dhs_g, dm_g, ms_g, totals_g, u_g, flags_g, d_g, dh0_g, dm0_g, *shared = refs
+        w_s, d_s, out_s, in_s, dy_s, m_s, totals_s, flags_s, start, arrived, mailbox = shared
+        k, lanes = tiles.position()
+        units, rows, memory_rows = tile(k), pl.ds(k * G, G), pl.ds(k * M, M)
+
+        def fetch(n: Any) -> None:
+            at, slot = jnp.maximum(T - 1 - n, 0), n % STAGES
+            for source, target, part in [
+                (dhs_g, dy_s, units),
+                (ms_g, m_s, memory_rows),
+                (totals_g, totals_s, rows),
+                (flags_g, flags_s, slice(None)),
+            ]:
+                plgpu.copy_gmem_to_smem(source.at[at, part, lanes], target.at[slot], arrived.at[slot])
+
+        def take(n: Any) -> Any:
+            """Everything in step n's gradient that does not depend on later steps."""
+            slot = n % STAGES
+            plgpu.barrier_wait(arrived.at[slot])
+            live, keep = read_flags(flags_s.at[slot])
+            memory = select(keep, _as_memory(cell, _read_tiles(m_s, slot)), cell.initial)
+            gates = _activate(cell, _read_tiles(totals_s, slot))
+            return step_pullback(cell, memory, gates, live, keep), read(dy_s.at[slot]), keep
+
+        def apply(parity: int, taken: Any, d_h: Array, d_memory: Memory) -> Any:
+            pull, d_output, keep = taken
+            (d_h, d_memory), d_totals = pull(d_h + d_output, d_memory)
+            _stage_tiles(d_s, parity, [d_totals[j] for j in gate_order(cell)])
+            plgpu.commit_smem()
+            return d_h, d_memory, keep.astype(F32)
+
+        def exchange(n: Any, parity: int, d_h: Array, keep: Array, next_inputs: Any) -> Any:
+            def meanwhile() -> None:
+                plgpu.copy_smem_to_gmem(d_s.at[parity], d_g.at[T - 1 - n, rows, lanes])
+                fetch(n + STAGES)
+                plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+
+            shares, _ = matmul(w_s, d_s.at[parity, pl.ds(0, R)], meanwhile)
+            if blocks == 1:
+                return d_h + keep * shares[0], next_inputs()
+            for j, share in enumerate(shares):
+                out_s[parity, j] = share.astype(dtype)
+            plgpu.commit_smem()
+            for d in range(1, blocks):
+                peer = lax.rem(k + d, blocks)
+                send(out_s.at[parity, peer], in_s.at[parity, d - 1], mailbox, parity, peer)
+            taken = next_inputs()
+            receive(mailbox, n, parity, blocks - 1, dtype)
+            others = (read(in_s.at[parity, j]) for j in range(blocks - 1))
+            return d_h + keep * sum(others, read(out_s.at[parity, k])), taken
+
+        def step(n: Any, parity: int, carry: Any) -> Any:
+            d_h, d_memory, keep = carry
+            d_h, taken = exchange(n, parity, d_h, keep, lambda: take(n + 1))
+            return apply(1 - parity, taken, d_h, d_memory)
+
+        plgpu.copy_gmem_to_smem(u_g.at[:, pl.ds(k * R, R)], w_s, start)
+        _begin(fetch, start, mailbox)
+        first = apply(0, take(0), tiles.zeros(), _read_memory(cell, dm_g, k, lanes))
+        d_h, d_memory, keep = tiles.loop_by_parity(T - 1, step, first)
+        d_h, _ = exchange(T - 1, (T - 1) % 2, d_h, keep, lambda: None)
+        _drain(arrived)
+        tiles.write(d_h, m_s.at[0, tile(0)], dh0_g.at[units, lanes])
+        _write_memory(d_memory, m_s.at[1, tile(0)], dm0_g, k, lanes)
+        close_mailbox()
+
+    outputs = [(totals.shape, dtype), ((H, B), F32), (d_memory.shape, F32)]
+    scratch = [
+        smem((H, R), dtype),
+        smem((2, G, LANES), dtype),
+        *[smem((2, blocks, UNITS, LANES), dtype)] * 2,
+        smem((STAGES, UNITS, LANES), dtype),
+        smem((STAGES, M, LANES), F32),
+        smem((STAGES, G, LANES), dtype),
+        plgpu.SMEM((STAGES, 2, LANES), F32),
+        plgpu.Barrier(),
+        plgpu.Barrier(num_arrivals=4, num_barriers=STAGES),
+        MAILBOX,
+    ]
+    return tiles.launch(body, H, B, outputs, scratch)(d_hs, d_memory, memories, totals, u, flags)
+
+
+def _block_rows(cell: Cell) -> list[int]:
+    """How many rows a block has of all gates, of the recurrent gates, and of memory."""
+    return [len(part) * UNITS for part in (cell.gates, cell.recurrent, jax.tree.leaves(cell.initial))]
+
+
+def _begin(fetch: Any, start: Ref, mailbox: Ref) -> None:
+    for t in range(STAGES):
+        fetch(t)
+    plgpu.barrier_wait(start)
+    open_mailbox(mailbox)
+
+
+def _drain(arrived: Ref) -> None:
+    """Wait for the fetches that ran past the last step."""
+    for slot in range(STAGES):
+        plgpu.barrier_wait(arrived.at[slot])
+
+
+def _activate(cell: Cell, totals: list[Array]) -> list[Array]:
+    """From totals in the kernels' order to gates in the cell's."""
+    total = dict(zip(gate_order(cell), totals, strict=True))
+    return [activate(name, total[j]) for j, name in enumerate(cell.gates)]
+
+
+def _read_tiles(buffer: Ref, slot: Any) -> list[Array]:
+    return [read(buffer.at[slot, tile(j)]) for j in range(buffer.shape[1] // UNITS)]
+
+
+def _stage_tiles(buffer: Ref, slot: int, values: list[Array]) -> None:
+    for j, value in enumerate(values):
+        buffer[slot, tile(j)] = value.astype(buffer.dtype)
+
+
+def _as_memory(cell: Cell, parts: list[Array]) -> Memory:
+    return jax.tree.unflatten(jax.tree.structure(cell.initial), parts)
+
+
+def _read_memory(cell: Cell, source: Ref, k: Array, lanes: Any) -> Memory:
+    count = len(jax.tree.leaves(cell.initial))
+    parts = [read(source.at[tile(k * count + j), lanes], False) for j in range(count)]
+    return _as_memory(cell, parts)
+
+
+def _write_memory(memory: Memory, staging: Ref, target: Ref, k: Array, lanes: Any) -> None:
+    parts = jax.tree.leaves(memory)
+    for j, part in enumerate(parts):
+        tiles.write(part, staging, target.at[tile(k * len(parts) + j), lanes])

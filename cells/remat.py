@@ -1,0 +1,65 @@
+"""Gradients in scratch memory that grows as √T: keep a state for each segment, and rerun it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from cells.derivatives import differentiable
+from cells.job import Gradients, Job, Result, State
+
+
+def in_segments(run: Callable[[Job], Result], job: Job, axis: int, reverse: bool) -> Result:
+    """`run(job)`, for a job with time along `axis`.
+
+    Segments are cut from the caller's layout and written back in place. `jax.checkpoint` would need
+    whole time-major copies of the input, the output and their gradients.
+    """
+    steps = job.x.shape[axis]
+    size = math.isqrt(steps - 1) + 1
+    count = -(-steps // size)
+
+    def cut(job: Job, n: Any) -> tuple[Array, Job]:
+        """Segment `n` in running order. The one at the end overlaps its neighbour by dead steps."""
+        own_start = (count - 1 - n if reverse else n) * size
+        start = jnp.minimum(own_start, steps - size)
+        part = job.map_steps(lambda x: lax.dynamic_slice_in_dim(x, start, size, axis))
+        if steps % size == 0:
+            return start, part
+        own = start + lax.broadcasted_iota(int, (*part.x.shape[:2], 1), axis) >= own_start
+        live = own if part.live is None else own & part.live
+        return start, part._replace(live=live, keep=None if part.keep is None else part.keep | ~own)
+
+    def add_at(whole: Array, start: Array, part: Array) -> Array:
+        total = part + lax.dynamic_slice_in_dim(whole, start, size, axis)
+        return lax.dynamic_update_slice_in_dim(whole, total, start, axis)
+
+    def forward(job: Job) -> tuple[Result, State]:
+        def segment(carry: Result, n: Array) -> tuple[Result, State]:
+            (outputs, state), (start, part) = carry, cut(job, n)
+            new_outputs, new_state = run(part._replace(state=state))
+            return (add_at(outputs, start, new_outputs), new_state), state
+
+        outputs = jnp.zeros_like(job.x, shape=(*job.x.shape[:2], job.state[0].shape[1]))
+        return lax.scan(segment, (outputs, job.state), jnp.arange(count))
+
+    def backward(job: Job, states: State, cotangents: Result) -> Gradients:
+        def segment(carry: Gradients, inputs: Any) -> tuple[Gradients, None]:
+            (d_weights, d_x, d_state), (n, state) = carry, inputs
+            start, part = cut(job, n)
+            arrays, rest = part._replace(state=state).split()
+            _, pull = jax.vjp(lambda *arrays: run(Job(*arrays, *rest)), *arrays)
+            d_outputs = lax.dynamic_slice_in_dim(cotangents[0], start, size, axis)
+            more, d_part, d_state = pull((d_outputs, d_state))
+            d_weights = jax.tree.map(jnp.add, d_weights, more)
+            return (d_weights, add_at(d_x, start, d_part), d_state), None
+
+        zeros = jax.tree.map(jnp.zeros_like, (job.weights, job.x))
+        inputs = jnp.arange(count), states
+        return lax.scan(segment, (*zeros, cotangents[1]), inputs, reverse=True)[0]
+
+    return differentiable(lambda job: forward(job)[0], forward, backward, twin=None)(job)

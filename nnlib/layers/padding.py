@@ -1,0 +1,53 @@
+"""Lengths and masks: which steps of a padded batch are live."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from cells.checks import check_shape, describe
+
+
+class LengthError(IndexError, ValueError):
+    """A length outside 0..T. Like NumPy's `AxisError`, it is a bad index and a bad value."""
+
+
+def as_array(value: Any) -> Any:
+    """Lists become NumPy arrays, whose contents can be checked without waiting for a device."""
+    return value if value is None or isinstance(value, jax.Array) else np.asarray(value)
+
+
+def check_padding(
+    layer: str, shape: tuple[int, ...], lengths: Any, mask: Any, axis: int = -1
+) -> tuple[Any, Any]:
+    """`lengths` and `mask` as arrays or None, for sequences of `shape` with time along `axis`."""
+    if lengths is not None and mask is not None:
+        raise ValueError(f"{layer} takes lengths or mask, but got both.")
+    lengths, mask = as_array(lengths), as_array(mask)
+    if mask is not None:
+        check_shape(layer, "mask", mask, shape)
+    if lengths is not None:
+        batch = list(shape)
+        steps = batch.pop(axis)
+        check_shape(layer, "lengths", lengths, tuple(batch))
+        if lengths.size and not jnp.issubdtype(lengths.dtype, jnp.integer):
+            raise TypeError(f"{layer} needs lengths to be integers, but got {describe(lengths)}.")
+        if isinstance(lengths, np.ndarray) and (bad := (lengths < 0) | (lengths > steps)).any():
+            raise LengthError(f"{layer} needs lengths in 0..{steps}, but got {lengths[bad][0]}.")
+    return lengths, mask
+
+
+def live_steps(x: Array, lengths: Any, mask: Any, axis: int = -1) -> tuple[Array, Array | None]:
+    """`x`, and which of its steps are live, or None if all are. `axis` is time among those.
+
+    A JAX array cannot be checked, so an impossible length makes its sequence NaN.
+    """
+    if lengths is None:
+        return x, None if mask is None else mask.astype(bool)
+    steps = x.shape[:-1][axis]
+    lengths = jnp.expand_dims(lengths.astype(int), axis)
+    impossible = (lengths < 0) | (lengths > steps)
+    time = jax.lax.broadcasted_iota(int, x.shape[:-1], axis % (x.ndim - 1))
+    return jnp.where(impossible[..., None], jnp.nan, x), (time < lengths) | impossible

@@ -1,0 +1,182 @@
+"""The recurrent layers: each is a `Stack` of one cell, with its own settings and form of state."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple, Self, TypedDict, Unpack
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from cells import Cell, equations
+from cells.job import State
+from nnlib.layers.layer import Initializer, setting
+from nnlib.layers.stack import Stack
+
+
+class Options(TypedDict, total=False):
+    """What every recurrent layer's `init` takes. Flags default to False and rates to 0."""
+
+    layers: int  # 1 by default.
+    bidirectional: bool
+    reverse: bool
+    time_major: bool
+    dropout: float  # Between layers.
+    recurrent_dropout: float  # On the `h` that enters the gates; one mask a sequence.
+    zoneout: float
+    layer_norm: bool
+    remat: bool
+    init: Initializer | None  # Like `bias_init`, uniform within ±1/√hidden_size by default.
+    bias_init: Initializer | None
+    dtype: DTypeLike  # The parameters'; float32 by default.
+
+
+class LSTMState(NamedTuple):
+    h: Float[Array, "*B stack P"]
+    c: Float[Array, "*B stack H"]
+
+
+class LSTM(Stack):
+    """Long short-term memory (Hochreiter and Schmidhuber, 1997). The state is `(h, c)`.
+
+        f, i, g, o = x @ input + h @ recurrent + bias
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+
+    >>> lstm = LSTM.init(jax.random.key(0), 3, 4, layers=2, bidirectional=True)
+    >>> lstm
+    LSTM(3 → 4, layers=2, bidirectional=True, float32; 672 parameters)
+    >>> outputs, (h, c) = lstm(jnp.ones((2, 5, 3)), lengths=[5, 2])
+    >>> outputs.shape, c.shape
+    ((2, 5, 8), (2, 4, 4))
+    """
+
+    @property
+    def cell(self) -> Cell:
+        return equations.LSTM
+
+    @classmethod
+    def init(
+        cls,
+        key: PRNGKeyArray,
+        input_size: int,
+        hidden_size: int,
+        *,
+        forget_bias: float = 0.0,
+        peephole: bool = False,
+        projection: int | None = None,
+        **options: Unpack[Options],
+    ) -> Self:
+        """
+        Args:
+            forget_bias: Added to the forget gate's initial bias.
+            peephole: Let `f` and `i` see the old `c`, and `o` the new one.
+            projection: Multiply `h` by a matrix that makes it this wide.
+        """
+        cell = equations.LSTM
+        lstm = cls._init(key, cell, input_size, hidden_size, {}, peephole, projection, **options)
+        extra = jnp.where(jnp.arange(4 * hidden_size) < hidden_size, forget_bias, 0)
+        weights = [w._replace(bias=w.bias + extra.astype(w.bias.dtype)) for w in lstm.weights]
+        return replace(lstm, weights=tuple(weights))
+
+    def _to_state(self, parts: State) -> LSTMState:
+        return LSTMState(*parts)
+
+
+class _MemoryIsOutput(Stack):
+    """A layer whose cell remembers only `h`, so that the state is that one array."""
+
+    def _to_state(self, parts: State) -> Array:
+        return parts[1]  # Back ends keep the memory in full precision.
+
+    def _from_state(self, state: Array) -> State:
+        return state, state
+
+
+class GRU(_MemoryIsOutput):
+    """Gated recurrent unit (Cho et al., 2014). The state is `h`.
+
+        r, z = sigmoid(x @ input + h @ recurrent + bias)
+        n = tanh(x @ input_n + bias_xn + r * (h @ recurrent_n + bias_hn))
+        h = (1 - z) * n + z * h
+
+    The matrices hold r, z, n, and `bias` holds r, z, hn, xn. With `reset_after=False`,
+    `n = tanh(x @ input_n + (r * h) @ recurrent_n + bias_n)`, and `bias` holds r, z, n.
+
+    >>> outputs, h = GRU.init(jax.random.key(0), 3, 4)(jnp.ones((5, 3)))
+    >>> outputs.shape, h.shape
+    ((5, 4), (1, 4))
+    """
+
+    reset_after: bool = setting(default=True)
+
+    @property
+    def cell(self) -> Cell:
+        return equations.GRU if self.reset_after else equations.GRU_RESET_BEFORE
+
+    @classmethod
+    def init(
+        cls,
+        key: PRNGKeyArray,
+        input_size: int,
+        hidden_size: int,
+        *,
+        reset_after: bool = True,
+        **options: Unpack[Options],
+    ) -> Self:
+        return cls._init(key, input_size, hidden_size, {"reset_after": reset_after}, **options)
+
+
+class RNN(_MemoryIsOutput):
+    """Elman's network, `h = activation(x @ input + h @ recurrent + bias)`. The state is `h`.
+
+    >>> RNN.init(jax.random.key(0), 3, 4, activation="relu")
+    RNN(3 → 4, layers=1, activation='relu', float32; 32 parameters)
+    """
+
+    activation: str = setting(default="tanh")
+
+    @property
+    def cell(self) -> Cell:
+        if self.activation not in equations.RNN:
+            known = list(equations.RNN)
+            raise ValueError(f"RNN needs an activation in {known}, but got {self.activation!r}.")
+        return equations.RNN[self.activation]
+
+    @classmethod
+    def init(
+        cls,
+        key: PRNGKeyArray,
+        input_size: int,
+        hidden_size: int,
+        *,
+        activation: str = "tanh",
+        **options: Unpack[Options],
+    ) -> Self:
+        return cls._init(key, input_size, hidden_size, {"activation": activation}, **options)
+
+
+class Recurrent(Stack):
+    """Any `Cell`, with everything that the built-in layers have. The state is `(h, memory)`.
+
+    >>> def minimal(memory, forget, candidate):
+    ...     memory = forget * memory + (1 - forget) * candidate
+    ...     return memory, memory
+    >>> layer = Recurrent.init(jax.random.key(0), nn.Cell(minimal, ("sigmoid", "tanh")), 3, 4)
+    >>> layer(jnp.ones((2, 5, 3)))[0].shape
+    (2, 5, 4)
+    """
+
+    cell: Cell = setting()
+
+    @classmethod
+    def init(
+        cls,
+        key: PRNGKeyArray,
+        cell: Cell,
+        input_size: int,
+        hidden_size: int,
+        **options: Unpack[Options],
+    ) -> Self:
+        if not isinstance(cell, Cell):
+            raise TypeError(f"Recurrent needs a Cell, but got {cell!r}.")
+        return cls._init(key, input_size, hidden_size, {"cell": cell}, **options)

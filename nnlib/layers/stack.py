@@ -1,0 +1,268 @@
+"""What the recurrent layers share: depth, directions, state, and their calls."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+import cells
+from cells import Backend, Cell, RecurrentWeights, backends
+from cells.checks import as_floating, check_rate, check_shape, check_state, describe
+from cells.job import State, initial_state, weight_shapes
+from cells.precision import wide_dtype
+from nnlib.layers.layer import Initializer, Layer, as_input, check_init, setting, uniform
+from nnlib.layers.padding import as_array, check_padding, live_steps
+from nnlib.ops import dropout
+
+
+class Stack(Layer):
+    """Layers of one cell. `weights` has an entry for each layer and direction, forward first."""
+
+    weights: tuple[RecurrentWeights, ...]
+    bidirectional: bool = setting(default=False)
+    time_major: bool = setting(default=False)
+    reverse: bool = setting(default=False)
+    dropout: float = setting(default=0.0)
+    recurrent_dropout: float = setting(default=0.0)
+    zoneout: float = setting(default=0.0)
+    remat: bool = setting(default=False)
+
+    if TYPE_CHECKING:
+
+        @property
+        def cell(self) -> Cell: ...
+
+    @property
+    def directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    @property
+    def layers(self) -> int:
+        return len(self.weights) // self.directions
+
+    @property
+    def input_size(self) -> int:
+        return self.weights[0].input.shape[-2]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.weights[0].bias.shape[-1] // len(self.cell.gates)
+
+    @property
+    def output_size(self) -> int:
+        """The width of the outputs: that of `h`, times the directions."""
+        return self.directions * self.weights[0].recurrent.shape[-2]
+
+    def __call__(
+        self,
+        x: Float[ArrayLike, "*B T D"],
+        state: Any = None,
+        *,
+        lengths: Any = None,
+        mask: Any = None,
+        reset: Any = None,
+        key: PRNGKeyArray | None = None,
+        backend: str = "auto",
+    ) -> tuple[Float[Array, "*B T output"], Any]:
+        """Run over a batch `[B, T, D]` or one sequence `[T, D]`; return outputs and the last state.
+
+        Args:
+            state: Where to start, as `initial_state` or an earlier call returns it.
+            lengths: `[B]`, in 0..T. Later steps are dead: they keep the state and output zero, and
+                what `x` holds there reaches no value and no gradient.
+            mask: `[B, T]`, nonzero at live steps, in place of `lengths`. It may have holes.
+            reset: `[B, T]`, nonzero at the first step of each separate sequence in a row.
+            key: Turns on dropout and zoneout's noise.
+            backend: "auto", "reference", "xla" or "hopper"; see `backend_for`.
+        """
+        x, name = self._as_sequences(x), type(self).__name__
+        lengths, mask = check_padding(name, x.shape[:-1], lengths, mask, self._time_axis)
+        return _run(self, x, state, lengths, mask, as_array(reset), key, backend)
+
+    def step(
+        self,
+        x: Float[ArrayLike, "*B D"],
+        state: Any = None,
+        *,
+        mask: Any = None,
+        reset: Any = None,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, "*B output"], Any]:
+        """One step of `[B, D]` or `[D]`, with `mask` and `reset` of shape `[B]` or `[]`."""
+        return _step(self, as_array(x), state, as_array(mask), as_array(reset), key)
+
+    def initial_state(self, batch_size: int | None = None) -> Any:
+        """The state `[B, layers * directions, H]` that sequences start from; None drops B."""
+        batch = () if batch_size is None else (batch_size,)
+        dtype = wide_dtype(self.weights[0].bias.dtype)
+        leading = *batch, len(self.weights)
+        return self._to_state(initial_state(self.cell, self.weights[0], leading, dtype))
+
+    def backend_for(self, x: ArrayLike, *, key: PRNGKeyArray | None = None) -> Backend:
+        """The back end that `"auto"` takes for this call, and why."""
+        drops_state = key is not None and self.recurrent_dropout > 0
+        x, weights = self._as_sequences(x), self.weights[0]
+        return backends.choose(
+            "auto", self.cell, weights, x, zoneout=self.zoneout, drops_state=drops_state
+        )
+
+    def _to_state(self, parts: State) -> Any:
+        """The state that users see, from the cell's `(h, memory)`."""
+        return parts
+
+    def _from_state(self, state: Any) -> State:
+        return state
+
+    @property
+    def _time_axis(self) -> int:
+        return 0 if self.time_major else -1
+
+    def _as_sequences(self, x: Any) -> Array:
+        x = as_input(type(self).__name__, "x", x, self.input_size)
+        if x.ndim not in (2, 3):
+            batched = "[T, B, D]" if self.time_major else "[B, T, D]"
+            raise ValueError(
+                f"{type(self).__name__} needs x of shape {batched} or [T, D], but got {describe(x)}."
+            )
+        return x
+
+    def _summary(self) -> list[str]:
+        first, (_, *settings) = self.weights[0], super()._summary()
+        if not all(getattr(array, "ndim", 0) >= 2 for array in (first.input, first.recurrent)):
+            return settings  # A tree of the layer's structure, such as one of shardings.
+        parts = {name: array for name, array in first._asdict().items() if array is not None}
+        extras = [f"{name}={describe(array)}" for name, array in list(parts.items())[3:]]
+        sizes = [f"{self.input_size} → {self.hidden_size}", f"layers={self.layers}"]
+        return [*sizes, *settings, *extras, str(first.input.dtype)]
+
+    @classmethod
+    def _init(
+        cls,
+        key: PRNGKeyArray,
+        cell: Cell,
+        input_size: int,
+        hidden_size: int,
+        own: dict[str, Any],
+        peephole: bool = False,
+        projection: int | None = None,
+        /,
+        *,
+        layers: int = 1,
+        layer_norm: bool = False,
+        init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        dtype: DTypeLike = jnp.float32,
+        **settings: Any,
+    ) -> Self:
+        """Draw the weights. `own` holds the subclass's settings, and `settings` the user's."""
+        name, h_size = cls.__name__, hidden_size if projection is None else projection
+        sizes = {"input_size": input_size, "hidden_size": hidden_size, "projection": h_size}
+        check_init(name, dtype, layers=layers, **sizes)
+        if unknown := settings.keys() - (Stack.__dataclass_fields__.keys() - {"weights"}):
+            raise TypeError(f"{name} has no setting {', '.join(sorted(unknown))}.")
+        empty = cls(weights=(), **own, **settings)
+        rates = "dropout", "recurrent_dropout", "zoneout"
+        check_rate(name, **{rate: getattr(empty, rate) for rate in rates})
+        if empty.reverse and empty.bidirectional:
+            raise ValueError(f"{name} takes reverse or bidirectional, but got both.")
+
+        matrix, default = init or uniform(hidden_size), uniform(hidden_size)
+        initializers = {"input": matrix, "recurrent": matrix, "bias": bias_init or default}
+        initializers |= {"peephole": default} if peephole else {}
+        initializers |= {"projection": matrix} if projection else {}
+        initializers |= {"gain": jax.nn.initializers.ones} if layer_norm else {}
+
+        def draw(index: int) -> RecurrentWeights:
+            width = input_size if index < empty.directions else empty.directions * h_size
+            shapes = weight_shapes(cell, width, hidden_size, h_size)
+            keys = jax.random.split(jax.random.fold_in(key, index), len(shapes))
+            drawn = {
+                field: initializers[field](field_key, shape, dtype)
+                for (field, shape), field_key in zip(shapes.items(), keys, strict=True)
+                if field in initializers
+            }
+            return RecurrentWeights(**drawn)
+
+        return cls(weights=tuple(map(draw, range(layers * empty.directions))), **own, **settings)
+
+
+@partial(jax.jit, static_argnums=7)
+def _run(
+    layer: Stack, x: Array, state: Any, lengths: Any, mask: Any, reset: Any, key: Any, backend: str
+) -> tuple[Array, Any]:
+    name, batch_axis = type(layer).__name__, 1 if layer.time_major else 0
+    single = x.ndim == 2
+    initial = layer.initial_state(None if single else x.shape[batch_axis])
+    if state is None:
+        state = jax.tree.map(lambda part: part.astype(wide_dtype(x)), initial)
+    elif isinstance(initial, tuple) and isinstance(state, tuple | list) and len(state) == 2:
+        state = layer._to_state(tuple(state))
+    check_state(name, state, initial)
+    if reset is not None:
+        check_shape(name, "reset", reset, x.shape[:-1])
+        reset = reset.astype(bool)
+    x, mask = live_steps(x, lengths, mask, layer._time_axis)
+
+    if single:
+        x, mask, reset = jax.tree.map(lambda a: jnp.expand_dims(a, batch_axis), (x, mask, reset))
+        state = jax.tree.map(lambda part: part[None], state)
+    with jax.named_scope(name):
+        x, parts = _through_layers(layer, x, layer._from_state(state), mask, reset, key, backend)
+    if single:
+        x, parts = x.squeeze(batch_axis), jax.tree.map(lambda part: part[0], parts)
+    return x, layer._to_state(parts)
+
+
+def _through_layers(
+    layer: Stack, x: Array, state: State, mask: Any, reset: Any, key: Any, backend: str
+) -> tuple[Array, State]:
+    def key_for(use: int) -> Any:
+        return None if key is None else jax.random.fold_in(key, use)
+
+    def recur(index: int, x: Array) -> tuple[Array, State]:
+        weights = [None if a is None else as_floating("recur", "weights", a) for a in layer.weights[index]]
+        return cells.recur(
+            layer.cell,
+            RecurrentWeights(*weights),
+            x,
+            jax.tree.map(lambda part: part[:, index], state),
+            mask=mask,
+            reset=reset,
+            key=key_for(index),
+            time_major=layer.time_major,
+            reverse=layer.reverse or index % layer.directions == 1,
+            recurrent_dropout=layer.recurrent_dropout,
+            zoneout=layer.zoneout,
+            remat=layer.remat,
+            backend=backend,
+        )
+
+    finals: list[State] = []
+    for first in range(0, len(layer.weights), layer.directions):
+        if first and layer.dropout:
+            x = dropout(key_for(len(layer.weights) + first), x, layer.dropout)
+        results = [recur(first + direction, x) for direction in range(layer.directions)]
+        x = jnp.concatenate([outputs for outputs, _ in results], axis=-1)
+        finals += [final for _, final in results]
+    return x, jax.tree.map(lambda *parts: jnp.stack(parts, axis=1), *finals)
+
+
+@jax.jit
+def _step(layer: Stack, x: Array, state: Any, mask: Any, reset: Any, key: Any) -> tuple[Array, Any]:
+    name = f"{type(layer).__name__}.step"
+    if layer.bidirectional or layer.reverse:
+        raise ValueError(f"{name} runs forwards only, but the layer is bidirectional or reverse.")
+    x = as_input(name, "x", x, layer.input_size)
+    if x.ndim > 2:
+        raise ValueError(f"{name} needs x of shape [B, D] or [D], but got {describe(x)}.")
+    for flag_name, flag in {"mask": mask, "reset": reset}.items():
+        if flag is not None:
+            check_shape(name, flag_name, flag, x.shape[:-1])
+    axis = layer._time_axis % x.ndim
+    x, mask, reset = jax.tree.map(lambda a: jnp.expand_dims(a, axis), (x, mask, reset))
+    # One step has nothing to hoist out of a loop, and the plain form allows forward mode.
+    output, state = _run(layer, x, state, None, mask, reset, key, "reference")
+    return output.squeeze(axis), state
