@@ -54,7 +54,9 @@ class Job(NamedTuple):
         return h if self.h_scale is None else h * self.h_scale
 
 
-def weight_shapes(cell: Cell, input_size: int, width: int, h_size: int) -> dict[str, tuple[int, ...]]:
+def weight_shapes(
+    cell: Cell, input_size: int, width: int, h_size: int
+) -> dict[str, tuple[int, ...]]:
     """The shape of each field of `RecurrentWeights`, when it is used."""
     return {
         "input": (input_size, len(cell.inputs) * width),
@@ -70,8 +72,6 @@ def initial_state(
     cell: Cell, weights: RecurrentWeights, leading: tuple[int, ...], dtype: Any
 ) -> State:
     """The `(h, memory)` that a sequence starts from, with the given leading axes."""
-    h_size, width = len(weights.recurrent), weights.bias.size // len(cell.gates)
+    h_size, width = weights.recurrent.shape[0], weights.bias.shape[0] // len(cell.gates)
     memory = jax.tree.map(lambda value: jnp.full((*leading, width), value, dtype), cell.initial)
     return jnp.zeros((*leading, h_size), dtype), memory
-
-

@@ -47,7 +47,7 @@ def recur(
     >>> weights = RecurrentWeights(jnp.ones((1, 4)), jnp.ones((1, 4)), jnp.zeros(4))
     >>> x = jnp.array([[[20.0], [jnp.nan]]])
     >>> outputs, (h, c) = recur(cells.LSTM, weights, x, mask=jnp.array([[True, False]]))
-    >>> print(outputs.ravel().round(2), c.ravel())
+    >>> print(outputs.ravel().round(2), c.ravel().round(2))
     [0.76 0.  ] [1.]
     """
     x = as_floating("recur", "x", x)

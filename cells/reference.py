@@ -52,7 +52,10 @@ def _update(cell: Cell, job: Job, xw: Array, h: Array, memory: Any) -> State:
         r, z = (gate(j, su) for j, su in by_gate((0, 1), times(h, u_gates)).items())
         memory, h = cell.update(memory, r, z, gate(2, times(r * h, u_candidate)))
     elif weights.peephole is not None:
-        su, (peep_f, peep_i, peep_o) = by_gate(numbers, times(h, weights.recurrent)), weights.peephole
+        su, (peep_f, peep_i, peep_o) = (
+            by_gate(numbers, times(h, weights.recurrent)),
+            weights.peephole,
+        )
         f, i = gate(0, su[0] + peep_f * memory), gate(1, su[1] + peep_i * memory)
         memory = equations.lstm_memory(memory, f, i, gate(2, su[2]))
         h = equations.lstm_hidden(memory, gate(3, su[3] + peep_o * memory))

@@ -28,7 +28,10 @@ def compare_with_xla(cell: Cell, dtype: Any, width: int, steps: int = 7, batch: 
     live: Any = rng.random((steps, batch, 1)) < 0.8
     keep = ~live | (rng.random(live.shape) < 0.9)
     x, d_hs = ((live * normal(steps, batch, width)).astype(dtype) for _ in range(2))
-    arrays, cotangents = (RecurrentWeights(w, u, normal(*shapes["bias"])), x, state()), (d_hs, state())
+    arrays, cotangents = (
+        (RecurrentWeights(w, u, normal(*shapes["bias"])), x, state()),
+        (d_hs, state()),
+    )
 
     def evaluate(run: Any, arrays: Any, flags: Any, cotangents: Any) -> list[Any]:
         result, pull = jax.vjp(lambda *arrays: run(cell, Job(*arrays, *flags)), *arrays)

@@ -86,7 +86,12 @@ def forward(cell: Cell, xw: Array, ut: Array, h0: Array, memory0: Array, flags: 
         _write_memory(memory, m_s.at[0, tile(0)], m_g, k, lanes)
         close_mailbox()
 
-    outputs = [((T, H, B), dtype), ((T, *memory0.shape), F32), (xw.shape, dtype), (memory0.shape, F32)]
+    outputs = [
+        ((T, H, B), dtype),
+        ((T, *memory0.shape), F32),
+        (xw.shape, dtype),
+        (memory0.shape, F32),
+    ]
     scratch = [
         smem((R, H), dtype),
         smem((2, H, LANES), dtype),
@@ -125,7 +130,9 @@ def backward(
                 (totals_g, totals_s, rows),
                 (flags_g, flags_s, slice(None)),
             ]:
-                plgpu.copy_gmem_to_smem(source.at[at, part, lanes], target.at[slot], arrived.at[slot])
+                plgpu.copy_gmem_to_smem(
+                    source.at[at, part, lanes], target.at[slot], arrived.at[slot]
+                )
 
         def take(n: Any) -> Any:
             """Everything in step n's gradient that does not depend on later steps."""
@@ -196,7 +203,9 @@ def backward(
 
 def _block_rows(cell: Cell) -> list[int]:
     """How many rows a block has of all gates, of the recurrent gates, and of memory."""
-    return [len(part) * UNITS for part in (cell.gates, cell.recurrent, jax.tree.leaves(cell.initial))]
+    return [
+        len(part) * UNITS for part in (cell.gates, cell.recurrent, jax.tree.leaves(cell.initial))
+    ]
 
 
 def _begin(fetch: Any, start: Ref, mailbox: Ref) -> None:

@@ -54,7 +54,9 @@ def _forward(cell: Cell, job: Job) -> tuple[Result, Any]:
     )
     (hs,) = _unpack(hs, 1, h0)
     ran = None if job.live is None else job.live.any(0)
-    h = select(ran, hs[-1].astype(h0.dtype), h0)  # The kernel rounds even an `h` that it only keeps.
+    h = select(
+        ran, hs[-1].astype(h0.dtype), h0
+    )  # The kernel rounds even an `h` that it only keeps.
     memory = memory_tree.unflatten(_unpack(memory.astype(h0.dtype), len(memories0), h0))
     return (hs, (h, memory)), (hs, memories, totals)
 
@@ -76,7 +78,10 @@ def _backward(cell: Cell, job: Job, residuals: Any, cotangents: Result) -> Gradi
     grouped = {group: join([d_gate[j] for j in group]) for group in gate_groups(cell)}
     h_before = jnp.concatenate([h0.astype(dtype)[None], hs[:-1]])
     d_weights, d_x = product_gradients(cell, job, h_before, grouped, dtype)
-    d_state = _unpack(d_h0, 1, h0)[0], memory_tree.unflatten(_unpack(d_memory0, len(d_memories), h0))
+    d_state = (
+        _unpack(d_h0, 1, h0)[0],
+        memory_tree.unflatten(_unpack(d_memory0, len(d_memories), h0)),
+    )
     return d_weights, d_x, jax.tree.map(lambda d: d.astype(h0.dtype), d_state)
 
 

@@ -48,7 +48,9 @@ def read_flags(ref: Ref) -> list[Array]:
 
     def spread(j: int) -> Array:
         row = plgpu.load(ref.at[j], layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
-        return plgpu.layout_cast(lax.broadcast_in_dim(row, (UNITS, LANES), (1,)), plgpu.Layout.WGMMA)
+        return plgpu.layout_cast(
+            lax.broadcast_in_dim(row, (UNITS, LANES), (1,)), plgpu.Layout.WGMMA
+        )
 
     return [spread(j) > 0 for j in range(2)]
 

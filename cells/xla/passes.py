@@ -73,7 +73,9 @@ def forward(cell: Cell, tuning: Tuning, job: Job, *, save: bool) -> tuple[Result
     if save:
         memories = jax.tree.map(lambda m: blank(m, (steps, *m.shape)), job.state[1])
         saved = memories, [blank(h, (steps, batch, len(run) * width)) for run in runs]
-    state, hs, saved = over_chunks(chunk, steps, tuning.chunk, (job.state, hs, saved), reverse=False)
+    state, hs, saved = over_chunks(
+        chunk, steps, tuning.chunk, (job.state, hs, saved), reverse=False
+    )
     return (hs[1:].astype(job.x.dtype), state), Residuals(hs, *saved)
 
 

@@ -1,8 +1,24 @@
 """Parameters and the calls that apply them."""
 
+from cells import Cell, RecurrentWeights
 from nnlib.layers.attention import Attention, Source
 from nnlib.layers.conditional_gru import Attended, ConditionalGRU
 from nnlib.layers.embedding import Embedding
 from nnlib.layers.linear import Linear
+from nnlib.layers.recurrent import GRU, LSTM, RNN, LSTMState, Recurrent
 
-__all__ = ["Attended", "Attention", "ConditionalGRU", "Embedding", "Linear", "Source"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Attended",
+    "Attention",
+    "Cell",
+    "ConditionalGRU",
+    "Embedding",
+    "LSTMState",
+    "Linear",
+    "Recurrent",
+    "RecurrentWeights",
+    "Source",
+]

@@ -1,7 +1,7 @@
 """The recurrent layers: each is a `Stack` of one cell, with its own settings and form of state."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, TypedDict, Unpack
+from typing import NamedTuple, Self, TypedDict, Unpack
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -72,8 +72,7 @@ class LSTM(Stack):
             peephole: Let `f` and `i` see the old `c`, and `o` the new one.
             projection: Multiply `h` by a matrix that makes it this wide.
         """
-        cell = equations.LSTM
-        lstm = cls._init(key, cell, input_size, hidden_size, {}, peephole, projection, **options)
+        lstm = cls._init(key, input_size, hidden_size, {}, peephole, projection, **options)
         extra = jnp.where(jnp.arange(4 * hidden_size) < hidden_size, forget_bias, 0)
         weights = [w._replace(bias=w.bias + extra.astype(w.bias.dtype)) for w in lstm.weights]
         return replace(lstm, weights=tuple(weights))

@@ -142,7 +142,6 @@ class Stack(Layer):
     def _init(
         cls,
         key: PRNGKeyArray,
-        cell: Cell,
         input_size: int,
         hidden_size: int,
         own: dict[str, Any],
@@ -177,7 +176,7 @@ class Stack(Layer):
 
         def draw(index: int) -> RecurrentWeights:
             width = input_size if index < empty.directions else empty.directions * h_size
-            shapes = weight_shapes(cell, width, hidden_size, h_size)
+            shapes = weight_shapes(empty.cell, width, hidden_size, h_size)
             keys = jax.random.split(jax.random.fold_in(key, index), len(shapes))
             drawn = {
                 field: initializers[field](field_key, shape, dtype)
@@ -223,7 +222,9 @@ def _through_layers(
         return None if key is None else jax.random.fold_in(key, use)
 
     def recur(index: int, x: Array) -> tuple[Array, State]:
-        weights = [None if a is None else as_floating("recur", "weights", a) for a in layer.weights[index]]
+        weights = [
+            None if a is None else as_floating("recur", "weights", a) for a in layer.weights[index]
+        ]
         return cells.recur(
             layer.cell,
             RecurrentWeights(*weights),
