@@ -141,7 +141,8 @@ def _batch_shape(op: _Operator, arrays: dict[str, Array]) -> tuple[int, ...]:
 def _live(name: str, mask: Array, batch: tuple[int, ...]) -> Array:
     if mask.shape not in {(), batch, (*batch, 1)}:
         raise ValueError(
-            f"{name} needs a mask of shape {list(batch)} or {[*batch, 1]}, but got {describe(mask)}."
+            f"{name} needs a mask of shape {list(batch)} or {[*batch, 1]}, "
+            f"but got {describe(mask)}."
         )
     return (mask[..., None] if mask.shape == batch else mask) != 0
 

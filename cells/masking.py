@@ -30,7 +30,7 @@ def advance(
     live: Array | None,
     keep: Array | None,
 ) -> tuple[Any, Any]:
-    """`state, extra = step(state)`, from `initial` unless `keep`, and with no effect unless `live`."""
+    """`state, extra = step(state)`: from `initial` unless `keep`, and undone unless `live`."""
     state = select(keep, state, initial)
     new_state, extra = step(state)
     return select(live, new_state, state), extra

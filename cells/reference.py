@@ -81,7 +81,7 @@ def _draw_zoneout(rate: float, job: Job) -> tuple[Array, Array]:
 
 
 def _zone_out(rate: float, stay: tuple[Array, Array] | None, old: State, new: State) -> State:
-    """Krueger et al. (2017): keep units at random in training, and by their expectation otherwise."""
+    """Krueger et al. (2017): keep units at random in training, and else by expectation."""
     if rate == 1:
         return old
     if stay is None:

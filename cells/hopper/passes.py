@@ -94,8 +94,8 @@ def _pad(x: Array, axis: int, multiple: int, mode: str) -> Array:
 def _by_block(parts: Sequence[Array], mode: str) -> Array:
     """Join parts [..., H] in the order (block, part, unit), with H padded to whole blocks.
 
-    Values are padded with copies of the last unit. A cell may be NaN at zero, and zero weights would
-    not keep that from the real units.
+    Values are padded with copies of the last unit. A cell may be NaN at zero, and zero weights
+    would not keep that from the real units.
     """
     blocks = [_pad(x, -1, UNITS, mode).reshape(*x.shape[:-1], -1, UNITS) for x in parts]
     return jnp.stack(blocks, -2).reshape(*parts[0].shape[:-1], -1)

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array
 
 from cells.xla.tuning import Tuning
@@ -35,20 +34,13 @@ def over_steps(
     body: Callable[[Any, Any], Any], first: Any, tuning: Tuning, carry: Any, *, reverse: bool
 ) -> Any:
     """Run `body(k, carry)` for k in `first..chunk`."""
-
-    def loop(carry: Any) -> Any:
-        return lax.fori_loop(
-            0,
-            tuning.chunk - first,
-            lambda n, carry: body(tuning.chunk - 1 - n if reverse else first + n, carry),
-            carry,
-            unroll=tuning.unroll if isinstance(first, int) else 1,
-        )
-
-    if not tuning.one_kernel:
-        return loop(carry)
-    # XLA tags its own tiny loops this way.
-    return set_xla_metadata(jax.jit(loop)(carry), xla_cpu_small_call="true", inlineable="false")
+    return lax.fori_loop(
+        0,
+        tuning.chunk - first,
+        lambda n, carry: body(tuning.chunk - 1 - n if reverse else first + n, carry),
+        carry,
+        unroll=tuning.unroll if isinstance(first, int) else 1,
+    )
 
 
 def blank(like: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:

@@ -5,16 +5,11 @@ from typing import Any
 
 import jax
 
-from cells.cell import Cell
 from cells.job import Job
 from cells.precision import operand_dtype
 
 CHUNK_BYTES = 4 << 20
 CHUNK_ROWS = 1024
-
-# `one_kernel` rests on an attribute that XLA does not document, so it is used only where CI runs.
-ONE_KERNEL_JAX_VERSIONS = ("0.10.2", "0.11.2", "0.12.2")
-ONE_KERNEL_WIDTH = 128
 
 
 @dataclass(frozen=True)
@@ -25,17 +20,15 @@ class Tuning:
         chunk: How many steps share one input projection and one product for each gradient.
         unroll: How many steps one iteration of the compiled loop runs.
         weights_first: Compute `(u.T @ h.T).T`, for which a CPU need not repack `u` at every step.
-        one_kernel: Compile the loop into one CPU function, not a call for each operation.
     """
 
     dtype: Any
     chunk: int
     unroll: int = 1
     weights_first: bool = False
-    one_kernel: bool = False
 
 
-def tune(cell: Cell, job: Job) -> Tuning:
+def tune(job: Job) -> Tuning:
     steps, batch, _ = job.x.shape
     dtype = operand_dtype(job.x)
     if jax.default_backend() != "cpu":
@@ -50,8 +43,4 @@ def tune(cell: Cell, job: Job) -> Tuning:
         dtype,
         chunk=-(-steps // chunks),
         weights_first=width >= 256 and batch >= 6,
-        one_kernel=batch == 1
-        and 1 < width <= ONE_KERNEL_WIDTH
-        and jax.device_count() == 1
-        and jax.__version__ in ONE_KERNEL_JAX_VERSIONS,
     )

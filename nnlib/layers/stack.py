@@ -125,7 +125,8 @@ class Stack(Layer):
         if x.ndim not in (2, 3):
             batched = "[T, B, D]" if self.time_major else "[B, T, D]"
             raise ValueError(
-                f"{type(self).__name__} needs x of shape {batched} or [T, D], but got {describe(x)}."
+                f"{type(self).__name__} needs x of shape {batched} or [T, D], "
+                f"but got {describe(x)}."
             )
         return x
 
