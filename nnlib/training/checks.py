@@ -1,0 +1,34 @@
+"""Checks on the arguments that batches and the loop share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from nnlib.layers.layer import describe
+
+
+def check_counts(caller: str, *, least: int = 1, **counts: Any) -> None:
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < least:
+            raise ValueError(
+                f"{caller} needs {name} to be an integer of at least {least}, but got {count!r}."
+            )
+
+
+def is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def as_key(caller: str, key: Any) -> PRNGKeyArray:
+    """One typed key, from `jax.random.key` or the older `jax.random.PRNGKey`."""
+    if getattr(key, "dtype", None) == np.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key)
+    if not is_key(key) or key.shape:
+        raise TypeError(
+            f"{caller} needs key to be one PRNG key, such as jax.random.key(0), "
+            f"but got {describe(key)}."
+        )
+    return key

@@ -1,0 +1,144 @@
+"""Where a run's arrays live: on one device, or data parallel over a mesh and its processes."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+from nnlib.layers.layer import describe
+from nnlib.training.checks import is_key
+from nnlib.training.run_file import Trained
+
+
+class Local:
+    """No mesh: arrays stay where they are, and this process decides everything."""
+
+    leads = True
+    alone = True
+
+    def context(self) -> Any:
+        return contextlib.nullcontext()
+
+    def put(self, trained: Trained) -> Trained:
+        return trained
+
+    def replicate(self, tree: PyTree) -> PyTree:
+        return tree
+
+    def split(self, batch: PyTree) -> PyTree:
+        return batch
+
+    def constrain(self, trained: Trained) -> Trained:
+        return trained
+
+    def gather(self, trained: Trained) -> Trained:
+        return trained
+
+    def hand_back(self, tree: PyTree) -> PyTree:
+        return tree
+
+    def lead(self, action: Callable[[], None]) -> None:
+        """Run `action` in the first process, while the others wait."""
+        self.together(action if self.leads else lambda: None)
+
+    def poll(self, number: int) -> list[int]:
+        """The number that each process gave."""
+        return [number]
+
+    def together(self, action: Callable[[], Any]) -> Any:
+        """Run `action` in each process. If it fails in one, raise in all, so that none hangs."""
+        try:
+            result = action()
+        except Exception:
+            self.poll(1)
+            raise
+        if any(failed := self.poll(0)):
+            raise RuntimeError(f"fit failed in process {failed.index(1)}, whose error says why.")
+        return result
+
+
+class DataParallel(Local):
+    """Every device holds the model, and its own rows of the batch and of the carried state."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"fit needs mesh to be a jax.sharding.Mesh, but got {mesh!r}.")
+        # With automatic axes, a loss written for one device needs no sharding annotations.
+        self.mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+        self.callers_mesh = mesh
+        self.whole = NamedSharding(self.mesh, PartitionSpec())
+        self.rows = NamedSharding(self.mesh, PartitionSpec(mesh.axis_names))
+        self.processes = sorted({device.process_index for device in mesh.devices.flat})
+        self.leads = jax.process_index() == self.processes[0]
+        self.alone = len(self.processes) == 1
+
+    def context(self) -> Any:
+        return jax.set_mesh(self.mesh)
+
+    def put(self, trained: Trained) -> Trained:
+        return jax.tree.map(self._put, trained, self._shardings(trained))
+
+    def replicate(self, tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: self._put(leaf, self.whole), tree)
+
+    def split(self, batch: PyTree) -> PyTree:
+        def put(path: Any, leaf: Any) -> jax.Array:
+            if np.ndim(leaf) and not self._divides(leaf):
+                raise ValueError(
+                    f"fit needs axis 0 of a batch to divide among the mesh's {self.mesh.size} "
+                    f"devices, but batch{jax.tree_util.keystr(path)} is {describe(leaf)}."
+                )
+            return self._put(leaf, self.rows if np.ndim(leaf) else self.whole)
+
+        return jax.tree.map_with_path(put, batch)
+
+    def constrain(self, trained: Trained) -> Trained:
+        return jax.lax.with_sharding_constraint(trained, self._shardings(trained))
+
+    def gather(self, trained: Trained) -> Trained:
+        if self.alone:
+            return trained
+        return trained._replace(state=jax.jit(_same, out_shardings=self.whole)(trained.state))
+
+    def hand_back(self, tree: PyTree) -> PyTree:
+        """Under `jax.set_mesh`, the caller's code accepts arrays on that mesh only."""
+        if jax.sharding.get_abstract_mesh() != self.callers_mesh.abstract_mesh:
+            return tree
+        shardings = jax.tree.map(lambda x: NamedSharding(self.callers_mesh, x.sharding.spec), tree)
+        return jax.device_put(tree, shardings)
+
+    def poll(self, number: int) -> list[int]:
+        if self.alone:
+            return [number]
+        mine = jax.make_array_from_callback(
+            (self.mesh.size,), self.rows, lambda _: np.array([number], np.int32)
+        )
+        with self.context():
+            numbers = np.asarray(jax.jit(_same, out_shardings=self.whole)(mine)).tolist()
+        owners = (device.process_index for device in self.mesh.devices.flat)
+        return [number for _, number in sorted(set(zip(owners, numbers, strict=True)))]
+
+    def _divides(self, leaf: Any) -> bool:
+        return np.ndim(leaf) > 0 and np.shape(leaf)[0] % self.mesh.size == 0
+
+    def _shardings(self, trained: Trained) -> Trained:
+        state = jax.tree.map(lambda x: self.rows if self._divides(x) else self.whole, trained.state)
+        return jax.tree.map(lambda _: self.whole, trained)._replace(state=state)
+
+    def _put(self, leaf: Any, sharding: NamedSharding) -> jax.Array:
+        if self.alone or not getattr(leaf, "is_fully_addressable", True):
+            return jax.device_put(leaf, sharding)
+        # Across processes device_put would compare their copies, and so wait at every step.
+        if is_key(leaf):
+            data = self._put(jax.random.key_data(leaf), sharding)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+        array = np.asarray(leaf)
+        return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+
+def _same(tree: PyTree) -> PyTree:
+    return tree
