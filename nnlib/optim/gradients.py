@@ -16,6 +16,7 @@ from jaxtyping import Array
 
 from nnlib.layers.embedding import Embedding
 from nnlib.pointwise.expressions import Apply, Constant, Expr, evaluate, trace
+from nnlib.pointwise.rounding import after
 from nnlib.pointwise.structured import Scatter, merge_rows
 
 DROPS_BAD_IDS = (lax.GatherScatterMode.FILL_OR_DROP, lax.GatherScatterMode.PROMISE_IN_BOUNDS)
@@ -53,7 +54,7 @@ def value_and_grad(
 
         value, backward, *aux = jax.vjp(of_chosen, *chosen, has_aux=has_aux)  # type: ignore[call-overload]
         _check_differentiable(chosen, value)
-        leaves = _run_backward(backward, jnp.ones_like(value), sparse)
+        leaves = _run_backward(backward, value, sparse)
         gradients = jax.tree.unflatten(jax.tree.structure(chosen), leaves)
         return (value, *aux) if has_aux else value, gradients if several else gradients[0]
 
@@ -79,7 +80,8 @@ def _check_differentiable(arguments: Any, value: Any) -> None:
             )
 
 
-def _run_backward(backward: Callable[[Array], Any], seed: Array, sparse: list[bool]) -> list[Any]:
+def _run_backward(backward: Callable[[Array], Any], loss: Array, sparse: list[bool]) -> list[Any]:
+    seed = jnp.ones_like(loss)
     traced = trace(lambda inputs: backward(inputs["seed"]), {"seed": seed})
     gradients = traced.results
     terms = [_lookups(g) if wanted else None for g, wanted in zip(gradients, sparse, strict=True)]
@@ -87,7 +89,7 @@ def _run_backward(backward: Callable[[Array], Any], seed: Array, sparse: list[bo
     roots, structure = jax.tree.flatten((traced.effects, needed))
     _, values = structure.unflatten(evaluate(roots, {"seed": seed}))
     return [
-        jnp.asarray(value) if found is None else _as_scatter(table, value)
+        jnp.asarray(value) if found is None else _as_scatter(table, value, loss)
         for table, found, value in zip(traced.types, terms, values, strict=True)
     ]
 
@@ -123,11 +125,10 @@ def _is_zero(value: Any) -> bool:
     return not isinstance(value, jax.core.Tracer) and not np.any(np.asarray(value))
 
 
-def _as_scatter(table: Any, lookups: list[tuple[Array, Array]]) -> Scatter:
+def _as_scatter(table: Any, lookups: list[tuple[Array, Array]], loss: Array) -> Scatter:
     nothing = (jnp.zeros(0, int), jnp.zeros((0, *table.shape[1:]), table.dtype))
     ids, rows = zip(*lookups or [nothing], strict=True)
-    return merge_rows(
-        table.shape,
-        jnp.concatenate([jnp.ravel(part) for part in ids]),
-        jnp.concatenate([jnp.reshape(part, (-1, *table.shape[1:])) for part in rows]),
-    )
+    all_ids = jnp.concatenate([jnp.ravel(part) for part in ids])
+    all_rows = jnp.concatenate([jnp.reshape(part, (-1, *table.shape[1:])) for part in rows])
+    # Unless the loss's lookups must precede the update, JAX 0.10 copies a donated table for them.
+    return merge_rows(table.shape, after(all_ids, loss), all_rows)

@@ -216,8 +216,7 @@ def _step_leaf(
     slots = {
         name: x.astype(equations.dtype) for name, x in (slots | {"gradient": gradient}).items()
     }
-    written = equations.run(slots, zero)
-    # Only the update is fenced: given a fence, XLA would copy the donated moments.
+    written = equations.run(slots, zero, sealed=False)
     update = jnp.broadcast_to(written["update"], gradient.shape).astype(jnp.result_type(*own))
     return fence(update, zero), {
         name: new.astype(leaf[name].dtype) if indices is None else _put(leaf[name], indices, new)

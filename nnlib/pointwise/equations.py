@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ from jaxtyping import Array
 
 from nnlib.pointwise.expressions import Apply, Expr, Input, evaluate, in_order, trace
 from nnlib.pointwise.rewrites import KEEPING_BITS, rewrite
-from nnlib.pointwise.rounding import apply_rounded
+from nnlib.pointwise.rounding import apply_rounded, seal
 
 
 class Assignment(NamedTuple):
@@ -31,11 +30,17 @@ class Equations:
     def writes(self) -> list[str]:
         return list(dict.fromkeys(slot for slot, _ in self.assignments))
 
-    def run(self, slots: Mapping[str, Array], zero: Array) -> dict[str, Array]:
-        """The written slots' new values, not yet fenced from whatever uses them next."""
+    def run(self, slots: Mapping[str, Array], zero: Array, *, sealed: bool) -> dict[str, Array]:
+        """The written slots' new values. Unless `sealed`, they may fuse with their next use."""
         self._check_shapes({slot: value.shape for slot, value in slots.items()})
         last = dict(self.assignments)
-        values = evaluate(list(last.values()), slots, partial(apply_rounded, self.dtype, zero))
+        stored = set(last.values() if sealed else ())
+
+        def apply(node: Apply, *operands: Any) -> Array:
+            result = apply_rounded(self.dtype, zero, node, *operands)
+            return seal(result, zero) if node in stored else result
+
+        values = evaluate(list(last.values()), slots, apply)
         return {
             slot: jnp.broadcast_to(jnp.asarray(new).astype(self.dtype), slots.get(slot, new).shape)
             for slot, new in zip(last, map(jnp.asarray, values), strict=True)

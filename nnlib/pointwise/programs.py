@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from nnlib.pointwise.equations import Equations, trace_equations
 from nnlib.pointwise.printing import listing
-from nnlib.pointwise.rounding import fence, opaque_zero
+from nnlib.pointwise.rounding import opaque_zero
 
 
 class StateProgram:
@@ -132,12 +132,11 @@ def _run(equations: Equations, slots: Mapping[str, Any]) -> dict[str, Array]:
                 f"{equations.dtype}, but got {type(value).__name__ if found is None else found}."
             )
         arrays[slot] = value
-    written = _run_fenced(equations, arrays)
+    written = _run_jitted(equations, arrays)
     return {slot: written[slot] for slot in equations.writes}
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run_fenced(equations: Equations, slots: dict[str, Array]) -> dict[str, Array]:
-    zero = opaque_zero()
-    written = equations.run({slot: x.astype(equations.dtype) for slot, x in slots.items()}, zero)
-    return {slot: fence(value, zero) for slot, value in written.items()}
+def _run_jitted(equations: Equations, slots: dict[str, Array]) -> dict[str, Array]:
+    typed = {slot: x.astype(equations.dtype) for slot, x in slots.items()}
+    return equations.run(typed, opaque_zero(), sealed=True)

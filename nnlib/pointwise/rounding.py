@@ -34,6 +34,20 @@ def fence(x: Array, zero: Array) -> Array:
 fence.defjvp(lambda primals, tangents: (fence(*primals), tangents[0]))
 
 
+def seal(x: Array, zero: Array) -> Array:
+    """`x`, fenced from whatever uses it, in a form that is cheap to store.
+
+    JAX 0.10 recomputes a value that ends in a fence in each of its readers, and for that copies
+    donated state. It does not if the value ends in a product of two arrays, here with ones.
+    """
+    return fence(x, zero) * _vary(jnp.ones_like(x), _bits(x), zero)
+
+
+def after(x: Array, earlier: Array) -> Array:
+    """`x`, which XLA cannot compute until it has the scalar `earlier`."""
+    return _vary(x, _bits(earlier), opaque_zero())
+
+
 def apply_rounded(dtype: DTypeLike, zero: Array, node: Apply, *values: Any) -> Array:
     """One operation on arrays, with its floating operands and result rounded to `dtype`."""
     arrays = [jnp.asarray(value) for value in values]
@@ -72,13 +86,17 @@ def _bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
+def _vary(x: Array, word: Array, zero: Array) -> Array:
+    """`x`, seeming to depend on `word`."""
+    return fence(x, word & zero.astype(word.dtype))
+
+
 def _divide(a: Array, b: Array, zero: Array) -> Array:
     # XLA divides by a broadcast through its reciprocal, so `b` must seem to vary: with the
     # numerator, which covers vmap, and with the position, which covers a broadcast numerator.
     a, b = jnp.broadcast_arrays(a, b)
-    word = _bits(lax.stop_gradient(a))
-    word ^= lax.iota(word.dtype, a.size).reshape(a.shape)
-    return a / fence(b, word & zero.astype(word.dtype))
+    word = _bits(a)
+    return a / _vary(b, word ^ lax.iota(word.dtype, a.size).reshape(a.shape), zero)
 
 
 def _correctly_rounded(op: Callable[..., Array], operands: list[Array], zero: Array) -> Array:
