@@ -87,7 +87,7 @@ def _run_backward(backward: Callable[[Array], Any], loss: Array, sparse: list[bo
     terms = [_lookups(g) if wanted else None for g, wanted in zip(gradients, sparse, strict=True)]
     needed = [g if found is None else found for g, found in zip(gradients, terms, strict=True)]
     roots, structure = jax.tree.flatten((traced.effects, needed))
-    _, values = structure.unflatten(evaluate(roots, {"seed": seed}))
+    _, values = jax.tree.unflatten(structure, evaluate(roots, {"seed": seed}))
     return [
         jnp.asarray(value) if found is None else _as_scatter(table, value, loss)
         for table, found, value in zip(traced.types, terms, values, strict=True)
@@ -112,7 +112,9 @@ def _lookups(gradient: Expr) -> list[tuple[Expr, Expr]] | None:
 
 
 def _adds_whole_rows(scatter: Any, rows: Expr) -> bool:
-    shape = rows.type.shape if isinstance(rows, Apply) else np.shape(getattr(rows, "value", 0))
+    if not isinstance(rows, Apply) or any(rows.type.sharding.spec):  # Merging would sort shards.
+        return False
+    shape = rows.type.shape
     by_row = lax.ScatterDimensionNumbers((len(shape) - 1,), (0,), (0,))
     return (
         scatter.params["dimension_numbers"] == by_row

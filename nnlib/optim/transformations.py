@@ -12,6 +12,7 @@ from jaxtyping import Array, Int, PyTree
 from nnlib.pointwise.equations import Equations
 from nnlib.pointwise.programs import StateProgram
 from nnlib.pointwise.rounding import fence, opaque_zero
+from nnlib.pointwise.rows import put_rows, take_rows
 from nnlib.pointwise.structured import Scatter, dense
 
 if TYPE_CHECKING:
@@ -70,14 +71,15 @@ def transformation(
         if params is None and reads_parameter:
             raise ValueError(f"{program.name} needs the parameters: update(grads, state, params).")
         gradients, structure = jax.tree.flatten(updates, is_leaf=_is_none)
+        per_leaf = structure.flatten_up_to  # type: ignore[attr-defined]
         now = {name: _scalar(program, name, value, state.count) for name, value in settings.items()}
         columns = {name: [value] * len(gradients) for name, value in now.items()}
         for name, mask in (masks or {}).items():
-            chosen = structure.flatten_up_to(_spread_mask(mask, params))
+            chosen = per_leaf(_spread_mask(mask, params))
             columns[name] = [None if keep is None else now[name] * keep for keep in chosen]
         if params is not None:
-            columns["parameter"] = structure.flatten_up_to(params)
-        columns |= {name: structure.flatten_up_to(state.slots[name]) for name in carried}
+            columns["parameter"] = per_leaf(params)
+        columns |= {name: per_leaf(state.slots[name]) for name in carried}
 
         merged = [g.merged() if isinstance(g, Scatter) else dense(g) for g in gradients]
         leaves = [{name: column[i] for name, column in columns.items()} for i in range(len(merged))]
@@ -88,8 +90,11 @@ def transformation(
 
         pairs = zip(merged, steps, strict=True)
         steps = [g.with_rows(step) if isinstance(g, Scatter) else step for g, step in pairs]
-        trees = {name: structure.unflatten(leaf[name] for leaf in written) for name in carried}
-        return structure.unflatten(steps), ProgramState(count, trees)
+        trees = {
+            name: jax.tree.unflatten(structure, [leaf[name] for leaf in written])
+            for name in carried
+        }
+        return jax.tree.unflatten(structure, steps), ProgramState(count, trees)
 
     return _for_optax(init, update)
 
@@ -107,7 +112,7 @@ def clip_by_global_norm(max_norm: ArrayLike) -> "Transformation":
         clipped = _clip([g.rows if isinstance(g, Scatter) else g for g in merged], max_norm)
         pairs = zip(merged, clipped, strict=True)
         leaves = [g.with_rows(new) if isinstance(g, Scatter) else new for g, new in pairs]
-        return structure.unflatten(leaves), state
+        return jax.tree.unflatten(structure, leaves), state
 
     return _for_optax(lambda params: optax.EmptyState(), update)
 
@@ -127,8 +132,8 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
                 f"but got {update.shape}."
             )
         update = update.merged()
-        rows = _take(parameter, update.indices) + update.rows
-        return _put(parameter, update.indices, rows)
+        rows = take_rows(parameter, update.indices) + update.rows
+        return put_rows(parameter, update.indices, rows)
 
     return jax.tree.map(apply, params, updates, is_leaf=_is_none)
 
@@ -211,15 +216,20 @@ def _step_leaf(
     own = [gradient, leaf.get("parameter", gradient)]
     equations: Equations = program.equations(_working_dtype(*own), (), {*leaf, *SUPPLIED})
     slots = {
-        name: x if indices is None or not x.ndim else _take(x, indices) for name, x in leaf.items()
+        name: x if indices is None or not x.ndim else take_rows(x, indices)
+        for name, x in leaf.items()
     }
     slots = {
         name: x.astype(equations.dtype) for name, x in (slots | {"gradient": gradient}).items()
     }
     written = equations.run(slots, zero, sealed=False)
-    update = jnp.broadcast_to(written["update"], gradient.shape).astype(jnp.result_type(*own))
+    update = jnp.broadcast_to(written["update"], gradient.shape).astype(
+        jnp.result_type(float, *own)
+    )
     return fence(update, zero), {
-        name: new.astype(leaf[name].dtype) if indices is None else _put(leaf[name], indices, new)
+        name: new.astype(leaf[name].dtype)
+        if indices is None
+        else put_rows(leaf[name], indices, new)
         for name, new in written.items()
         if name in leaf
     }
@@ -233,20 +243,6 @@ def _clip(arrays: list[Array], max_norm: ArrayLike) -> list[Array]:
     # The unused branch must not divide by zero, or its derivative would be NaN.
     scale = jnp.where(within, 1, max_norm / jnp.sqrt(jnp.where(within, 1, square)))
     return [(x * scale).astype(like.dtype) for x, like in zip(wide, arrays, strict=True)]
-
-
-def _take(table: Array, indices: Array) -> Array:
-    return table.at[indices].get(mode="clip", indices_are_sorted=True, wrap_negative_indices=False)
-
-
-def _put(table: Array, indices: Array, rows: Array) -> Array:
-    return table.at[indices].set(
-        rows.astype(table.dtype),
-        mode="drop",
-        indices_are_sorted=True,
-        unique_indices=True,
-        wrap_negative_indices=False,
-    )
 
 
 def _is_none(x: Any) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
+from nnlib.ops.checks import is_integer
 from nnlib.pointwise.equations import Equations, trace_equations
 from nnlib.pointwise.printing import listing
 from nnlib.pointwise.rounding import opaque_zero
@@ -42,8 +43,7 @@ class StateProgram:
                 raise ValueError(f"{self.name} writes slot {slot!r}, which is missing.")
         holders: dict[int, str] = {}
         for slot, position in positions.items():
-            is_integer = isinstance(position, int | np.integer) and not isinstance(position, bool)
-            if not is_integer or position < 0:
+            if not is_integer(position) or position < 0:
                 raise ValueError(
                     f"{self.name} needs a non-negative integer position for slot {slot!r}, "
                     f"but got {position!r}."

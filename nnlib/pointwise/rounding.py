@@ -7,6 +7,7 @@ that the compiler cannot see. No rewrite reaches across that, yet the loop stays
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -56,10 +57,11 @@ def apply_rounded(dtype: DTypeLike, zero: Array, node: Apply, *values: Any) -> A
         match node.op:
             case "add" | "sub" | "mul" | "neg":
                 return getattr(operator, node.op)(*operands)
-            case "div":
-                return _correctly_rounded(lambda a, b: _divide(a, b, zero), operands, zero)
-            case "sqrt":
-                return _correctly_rounded(jnp.sqrt, operands, zero)
+            case "div" | "sqrt":
+                op: Any = _divide if node.op == "div" else _sqrt
+                if dtype != np.float64 and has_approximate_division():
+                    return _through_float64(op, operands, zero)
+                return op(*operands, zero)
     result = jnp.vectorize(node.function)(*_as_traced(node, operands))
     return result.astype(dtype) if is_floating(result) else result
 
@@ -99,11 +101,20 @@ def _divide(a: Array, b: Array, zero: Array) -> Array:
     return a / _vary(b, word ^ lax.iota(word.dtype, a.size).reshape(a.shape), zero)
 
 
-def _correctly_rounded(op: Callable[..., Array], operands: list[Array], zero: Array) -> Array:
-    dtype = operands[0].dtype
-    if dtype == np.float64 or not has_approximate_division():
-        return op(*operands)
+def _sqrt(x: Array, zero: Array) -> Array:
+    return jnp.sqrt(x)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _through_float64(op: Callable[..., Array], operands: list[Array], zero: Array) -> Array:
     # Each step down keeps under half of the digits, so rounding twice does no harm.
     with jax.enable_x64(True):
-        wide = op(*(fence(x.astype(np.float64), zero) for x in operands))
-        return fence(wide, zero).astype(np.float32).astype(dtype)
+        wide = op(*(fence(x.astype(np.float64), zero) for x in operands), zero)
+        return fence(wide, zero).astype(np.float32).astype(operands[0].dtype)
+
+
+@_through_float64.defjvp
+def _plain_slope(op: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    operands, zero = primals
+    _, slope = jax.jvp(lambda xs: op(*xs, zero), (operands,), (tangents[0],))
+    return _through_float64(op, operands, zero), slope

@@ -4,16 +4,18 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
+from nnlib.ops.checks import as_tuple, is_integer
+from nnlib.ops.indexing import bounded
 from nnlib.pointwise.expressions import Expr, Input, evaluate_entries, in_order, scalar_type, trace
 from nnlib.pointwise.rewrites import KEEPING_VALUES, rewrite
+from nnlib.pointwise.rows import as_indices, group, keep_rows
 
 
 def _operator(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,10 +35,9 @@ class Structured:
     shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        shape = tuple(map(operator.index, self.shape if np.ndim(self.shape) else [self.shape]))  # type: ignore[arg-type]
-        if any(size < 0 for size in shape):
-            raise ValueError(f"{type(self).__name__} needs sizes of 0 or more, but got {shape}.")
-        self._set(shape=shape)
+        if not all(is_integer(size) and size >= 0 for size in as_tuple(self.shape)):
+            raise ValueError(f"{type(self).__name__} needs sizes ≥ 0, but got {self.shape!r}.")
+        self._set(shape=tuple(map(int, as_tuple(self.shape))))
 
     def _set(self, **fields: Any) -> None:
         self.__dict__.update(fields)
@@ -64,6 +65,12 @@ class Structured:
 
     def astype(self, dtype: Any) -> Any:
         return elementwise(lambda x: x.astype(dtype), self)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"{type(self).__name__} has no attribute {name!r}. For code that needs an array, such "
+            "as some of optax, convert it with nn.dense; nn.optim takes it as it is."
+        )
 
     def __jax_array__(self) -> Array:
         return self.dense()
@@ -112,7 +119,7 @@ class Fill(Structured):
 
 @dataclass(frozen=True, eq=False)
 class OneHot(Structured):
-    """Zeros with `.at[index].set(value)`. `index` is an integer, or one for each leading axis."""
+    """Zeros with `.at[index].set(value)`. `index` is an integer, or a tuple of them."""
 
     shape: tuple[int, ...]
     index: Any
@@ -126,7 +133,7 @@ class OneHot(Structured):
                 f"but got {self.index}."
             )
         for index, size in zip(self.path, self.shape, strict=False):
-            as_indices("OneHot", index, size)
+            as_indices("OneHot", "index", index, size)
         self._set(value=_as_entries(self.value))
         given, room = np.shape(self.value), self.shape[len(self.path) :]
         pairs = zip(reversed(given), reversed(room), strict=False)
@@ -135,7 +142,7 @@ class OneHot(Structured):
 
     @property
     def path(self) -> tuple[Any, ...]:
-        return tuple(self.index) if isinstance(self.index, tuple | list) else (self.index,)
+        return as_tuple(self.index)
 
     @property
     def entries(self) -> Any:
@@ -144,8 +151,10 @@ class OneHot(Structured):
     def dense(self) -> Array:
         if not self.size:
             return jnp.zeros_like(self.value, shape=self.shape)
-        found = [_in_range(index, size) for index, size in zip(self.path, self.shape, strict=False)]
-        value = _nan_unless(jnp.all(jnp.array(found)), jnp.asarray(self.value))
+        found = [
+            bounded(index, size) < size for index, size in zip(self.path, self.shape, strict=False)
+        ]
+        value = keep_rows(jnp.all(jnp.array(found)), jnp.asarray(self.value), jnp.nan)
         zeros = jnp.zeros_like(self.value, shape=self.shape)
         return zeros.at[self.path].set(value, mode="clip", wrap_negative_indices=False)
 
@@ -171,7 +180,7 @@ class Scatter(Structured):
         if not self.shape:
             raise ValueError("Scatter needs a shape with at least one axis, but got ().")
         if not self.distinct:
-            self._set(indices=as_indices("Scatter", self.indices, self.shape[0]))
+            self._set(indices=as_indices("Scatter", "indices", self.indices, self.shape[0]))
         self._set(rows=jnp.asarray(self.rows))
         needed = (*self.indices.shape, *self.shape[1:])
         if self.rows.shape != needed:
@@ -195,22 +204,22 @@ class Scatter(Structured):
     def with_rows(self, rows: Array) -> "Scatter":
         """The tensor at the same indices whose merged form has these rows."""
         if self.distinct:
-            return replace(self, rows=_zero_unless(self.indices < self.shape[0], rows))
-        groups = _group(self._flattened()[0], self.shape[0])
-        spread = _zero_unless(groups.is_first, rows[groups.places])
+            return replace(self, rows=keep_rows(self.indices < self.shape[0], rows))
+        groups = group(self._flattened()[0], self.shape[0])
+        spread = keep_rows(groups.is_first, rows[groups.places])
         return replace(self, rows=spread.reshape(self.rows.shape))
 
     def _flattened(self) -> tuple[Array, Array]:
         """A vector of indices in range, and their rows. A bad index makes the nearest row NaN."""
         indices = jnp.ravel(self.indices).astype(int)
         rows = self.rows.reshape(indices.size, *self.shape[1:])
-        rows = _nan_unless(_in_range(indices, self.shape[0]), rows)
+        rows = keep_rows(bounded(indices, self.shape[0]) < self.shape[0], rows, jnp.nan)
         return jnp.clip(indices, 0, self.shape[0] - 1), rows
 
 
 def merge_rows(shape: tuple[int, ...], indices: Int[Array, " k"], rows: Array) -> Scatter:
     """A distinct `Scatter` of the rows, less those whose index is out of range."""
-    groups = _group(indices, shape[0])
+    groups = group(indices, shape[0])
     totals = jnp.zeros_like(rows, shape=(len(groups.indices), *shape[1:]))
     totals = totals.at[groups.places].add(rows, mode="drop")
     return Scatter(shape, groups.indices, totals, distinct=True)
@@ -307,46 +316,3 @@ def _stored(x: Any) -> Any:
 
 def _as_entries(x: Any) -> Any:
     return jnp.asarray(x) if isinstance(x, list | tuple) else x
-
-
-class _Groups(NamedTuple):
-    indices: Int[Array, " distinct"]  # Increasing; unused places point past the last row.
-    places: Int[Array, " k"]  # Where each given index is among those; past their end if it is bad.
-    is_first: Bool[Array, " k"]  # True for one occurrence of each index.
-
-
-def _group(indices: Int[Array, " k"], height: int) -> _Groups:
-    """Find equal indices with one sort, in time and memory that do not depend on `height`."""
-    count, room = len(indices), min(len(indices), height)
-    indices = jnp.where(_in_range(indices, height), indices.astype(int), height)
-    ordered, order = lax.sort_key_val(indices, jnp.arange(count), is_stable=False)
-    starts = jnp.diff(ordered, prepend=-1) != 0
-    places = jnp.where(ordered < height, jnp.cumsum(starts) - 1, room)
-    distinct = (height + jnp.arange(room)).at[places].set(ordered, mode="drop")
-    unsorted = (jnp.zeros_like(x).at[order].set(x, unique_indices=True) for x in (places, starts))
-    return _Groups(distinct, *unsorted)
-
-
-def _in_range(indices: Any, size: int) -> Array:
-    wide = jnp.asarray(indices).astype(int)
-    return (wide >= 0) & (wide < size)
-
-
-def _zero_unless(keep: Array, rows: Array) -> Array:
-    return jnp.where(lax.expand_dims(keep, range(keep.ndim, rows.ndim)), rows, 0)
-
-
-def _nan_unless(keep: Array, rows: Array) -> Array:
-    """Integers, which have no NaN, become zero."""
-    blank = jnp.nan if jnp.issubdtype(rows.dtype, jnp.inexact) else jnp.zeros((), rows.dtype)
-    return jnp.where(lax.expand_dims(keep, range(keep.ndim, rows.ndim)), rows, blank)
-
-
-def as_indices(name: str, indices: Any, size: int) -> Any:
-    if not isinstance(indices, jax.Array):
-        indices = np.asarray(indices, None if np.size(indices) else int)
-    if not jnp.issubdtype(indices.dtype, jnp.integer):
-        raise TypeError(f"{name} needs integer indices, but got {indices.dtype}.")
-    if isinstance(indices, np.ndarray) and (bad := indices[(indices < 0) | (indices >= size)]).size:
-        raise IndexError(f"{name} needs indices in 0..{size - 1}, but got {bad[0]}.")
-    return indices
