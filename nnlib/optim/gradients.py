@@ -54,7 +54,7 @@ def value_and_grad(
 
         value, backward, *aux = jax.vjp(of_chosen, *chosen, has_aux=has_aux)  # type: ignore[call-overload]
         _check_differentiable(chosen, value)
-        leaves = _run_backward(backward, value, sparse)
+        leaves = _run_backward(backward, jnp.ones_like(value), sparse, _summary((value, aux)))
         gradients = jax.tree.unflatten(jax.tree.structure(chosen), leaves)
         return (value, *aux) if has_aux else value, gradients if several else gradients[0]
 
@@ -80,8 +80,16 @@ def _check_differentiable(arguments: Any, value: Any) -> None:
             )
 
 
-def _run_backward(backward: Callable[[Array], Any], loss: Array, sparse: list[bool]) -> list[Any]:
-    seed = jnp.ones_like(loss)
+def _summary(results: Any) -> Array:
+    """One number that depends on the loss and on every scalar metric."""
+    arrays = [x for x in jax.tree.leaves(results) if isinstance(x, jax.Array) and x.shape == ()]
+    numbers = [x for x in arrays if not jnp.issubdtype(x.dtype, jax.dtypes.extended)]
+    return sum((jnp.real(x).astype(jnp.float32) for x in numbers), jnp.float32(0))
+
+
+def _run_backward(
+    backward: Callable[[Array], Any], seed: Array, sparse: list[bool], forward: Array
+) -> list[Any]:
     traced = trace(lambda inputs: backward(inputs["seed"]), {"seed": seed})
     gradients = traced.results
     terms = [_lookups(g) if wanted else None for g, wanted in zip(gradients, sparse, strict=True)]
@@ -89,7 +97,7 @@ def _run_backward(backward: Callable[[Array], Any], loss: Array, sparse: list[bo
     roots, structure = jax.tree.flatten((traced.effects, needed))
     _, values = jax.tree.unflatten(structure, evaluate(roots, {"seed": seed}))
     return [
-        jnp.asarray(value) if found is None else _as_scatter(table, value, loss)
+        jnp.asarray(value) if found is None else _as_scatter(table, value, forward)
         for table, found, value in zip(traced.types, terms, values, strict=True)
     ]
 
@@ -127,10 +135,10 @@ def _is_zero(value: Any) -> bool:
     return not isinstance(value, jax.core.Tracer) and not np.any(np.asarray(value))
 
 
-def _as_scatter(table: Any, lookups: list[tuple[Array, Array]], loss: Array) -> Scatter:
+def _as_scatter(table: Any, lookups: list[tuple[Array, Array]], forward: Array) -> Scatter:
     nothing = (jnp.zeros(0, int), jnp.zeros((0, *table.shape[1:]), table.dtype))
     ids, rows = zip(*lookups or [nothing], strict=True)
     all_ids = jnp.concatenate([jnp.ravel(part) for part in ids])
     all_rows = jnp.concatenate([jnp.reshape(part, (-1, *table.shape[1:])) for part in rows])
-    # Unless the loss's lookups must precede the update, JAX 0.10 copies a donated table for them.
-    return merge_rows(table.shape, after(all_ids, loss), all_rows)
+    # Unless all lookups must precede the update, JAX 0.10 copies a donated table for them.
+    return merge_rows(table.shape, after(all_ids, forward), all_rows)

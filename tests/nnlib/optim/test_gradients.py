@@ -91,9 +91,9 @@ def test_side_effects_of_the_backward_pass_still_happen():
     assert seen == [3]
 
 
-def stepper(optimizer, loss):
+def stepper(optimizer, loss, has_aux=False):
     def step(model, state, ids):
-        value, gradients = nn.value_and_grad(loss)(model, ids)
+        value, gradients = nn.value_and_grad(loss, has_aux=has_aux)(model, ids)
         updates, state = optimizer.update(gradients, state, model)
         return nn.apply_updates(model, updates), state, value
 
@@ -117,10 +117,13 @@ def test_padding_and_bad_ids_touch_no_row(padding_id):
     ids=["linear", "two lookups"],
 )
 def test_a_donated_adam_step_needs_nothing_the_size_of_the_table(loss):
+    def with_metric(model, ids):
+        return loss(model, ids), (model[0](ids + 1).sum() > 0, jax.random.key(0))
+
     optimizer = optax.chain(nn.optim.clip_by_global_norm(1.0), nn.optim.adam(0.1))
     table, weight = (jax.ShapeDtypeStruct((rows, 64), jnp.float32) for rows in (10_000_000, 64))
     shapes = nn.Embedding(table=table, sparse=True, padding_id=0), weight
-    step = jax.jit(stepper(optimizer, loss), donate_argnums=(0, 1))
+    step = jax.jit(stepper(optimizer, with_metric, has_aux=True), donate_argnums=(0, 1))
     lowered = step.lower(shapes, jax.eval_shape(optimizer.init, shapes), np.arange(1000))
     compiled = lowered.compile(OPTIMISED)
 
