@@ -1,0 +1,153 @@
+"""Where each library keeps each gate, and the conversion between their weights and ours."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from cells import RecurrentWeights
+from cells.checks import describe
+from nnlib.layers.recurrent import GRU, LSTM, RNN
+
+Portable = LSTM | GRU | RNN
+Orders = dict[str, str]
+
+OURS = {"LSTM": "figo", "peephole": "fio", "GRU": "rzn", "RNN": "h"}
+TORCH = {"LSTM": "ifgo", "GRU": "rzn", "RNN": "h"}
+KERAS = {"LSTM": "ifgo", "GRU": "zrn", "RNN": "h"}
+ONNX = {"LSTM": "iofg", "peephole": "iof", "GRU": "zrn", "RNN": "h"}
+
+LAYERS: dict[str, type[Portable]] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
+ACTIVATIONS = ("tanh", "relu", "sigmoid")
+
+
+class Foreign(NamedTuple):
+    """One direction of one layer, with another library's gate order along the last axes."""
+
+    input: np.ndarray
+    recurrent: np.ndarray
+    biases: Sequence[np.ndarray]  # The input's, then the state's. Those left out are zero.
+    peephole: np.ndarray | None = None
+    projection: np.ndarray | None = None
+
+
+def import_layer(kind: str, orders: Orders, parts: list[Foreign], **settings: Any) -> Portable:
+    reset_after = kind == "GRU" and settings.get("reset_after", True)
+    weights = tuple(_import(kind, orders, part, reset_after) for part in parts)
+    return LAYERS[kind](weights=weights, **settings)
+
+
+def _import(kind: str, orders: Orders, part: Foreign, reset_after: bool) -> RecurrentWeights:
+    def arrange(array: np.ndarray, name: str = kind) -> np.ndarray:
+        return _reorder(array, orders[name], OURS[name])
+
+    # In half precision the sum of the two biases would be rounded.
+    biases = np.zeros((2, part.input.shape[1]), jnp.promote_types(part.input.dtype, jnp.float32))
+    for row, given in zip(biases, part.biases, strict=False):
+        row[:] = given
+    from_input, from_state = arrange(biases)
+    bias = from_input + from_state
+    if reset_after:
+        # The reset gate scales the state's candidate bias but not the input's, so both are kept.
+        n = 2 * len(bias) // 3
+        bias = np.concatenate([bias[:n], from_state[n:], from_input[n:]])
+    peephole = None if part.peephole is None else arrange(part.peephole, "peephole").reshape(3, -1)
+    return RecurrentWeights(
+        input=jnp.asarray(arrange(part.input)),
+        recurrent=jnp.asarray(arrange(part.recurrent)),
+        bias=jnp.asarray(bias),
+        peephole=None if peephole is None else jnp.asarray(peephole),
+        # JAX may share a NumPy array's memory, which the other library could go on changing.
+        projection=None if part.projection is None else jnp.asarray(part.projection.copy()),
+    )
+
+
+def export_layer(
+    caller: str, layer: Portable, orders: Orders, lacking: Collection[str]
+) -> tuple[str, list[Foreign]]:
+    """The layer's kind and weights, unless it uses a feature that the library is `lacking`."""
+    kind = next((name for name, cls in LAYERS.items() if isinstance(layer, cls)), None)
+    if kind is None:
+        raise TypeError(f"{caller} needs an LSTM, a GRU or an RNN, but got {type(layer).__name__}.")
+    first = layer.weights[0]
+    features = {
+        "peephole": first.peephole is not None,
+        "projection": first.projection is not None,
+        "layer_norm": first.gain is not None,
+        "zoneout": layer.zoneout > 0,
+        "reverse": layer.reverse,
+        "reset_after=False": isinstance(layer, GRU) and not layer.reset_after,
+        "activation='sigmoid'": isinstance(layer, RNN) and layer.activation == "sigmoid",
+    }
+    if refused := [name for name in (*lacking, "layer_norm", "zoneout") if features[name]]:
+        raise ValueError(f"{caller} cannot export {' or '.join(refused)}: the format lacks it.")
+    reset_after = isinstance(layer, GRU) and layer.reset_after
+    return kind, [_export(kind, orders, weights, reset_after) for weights in layer.weights]
+
+
+def _export(kind: str, orders: Orders, weights: RecurrentWeights, reset_after: bool) -> Foreign:
+    def widen(array: Any) -> np.ndarray:
+        return np.array(array, jnp.promote_types(array.dtype, jnp.float32))
+
+    def arrange(array: Any, name: str = kind) -> np.ndarray:
+        return _reorder(widen(array), OURS[name], orders[name])
+
+    bias = widen(weights.bias)
+    biases = np.stack([bias, np.zeros_like(bias)])
+    if reset_after:
+        r, z, from_state, from_input = np.split(bias, 4)
+        biases = np.block([[r, z, from_input], [np.zeros_like(r), np.zeros_like(z), from_state]])
+    return Foreign(
+        arrange(weights.input),
+        arrange(weights.recurrent),
+        list(arrange(biases)),
+        None if weights.peephole is None else arrange(weights.peephole.reshape(-1), "peephole"),
+        None if weights.projection is None else widen(weights.projection),
+    )
+
+
+def _reorder(array: np.ndarray, source: str, target: str) -> np.ndarray:
+    gates = dict(zip(source, np.split(array, len(source), axis=-1), strict=True))
+    return np.concatenate([gates[name] for name in target], axis=-1)
+
+
+def kind_of(caller: str, name: str, gates: int, hidden: int) -> str:
+    """The kind of layer whose weights are `gates` wide for `hidden` units."""
+    for kind in LAYERS:
+        if hidden and gates == hidden * len(OURS[kind]):
+            return kind
+    raise ValueError(
+        f"{caller} needs {name} to hold 4 gates (LSTM), 3 (GRU) or 1 (RNN) for each unit, "
+        f"but it holds {gates} for {hidden} units."
+    )
+
+
+def check_weight(caller: str, name: str, array: np.ndarray, shape: tuple[int | str, ...]) -> None:
+    """`array` must be floating and of `shape`, in which a word stands for any positive size."""
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{caller} needs {name} to be floating, but got {describe(array)}.")
+    if array.ndim != len(shape) or not all(
+        size > 0 if isinstance(needed, str) else size == needed
+        for size, needed in zip(array.shape, shape, strict=True)
+    ):
+        raise ValueError(
+            f"{caller} needs {name} of shape [{', '.join(map(str, shape))}], "
+            f"but got {describe(array)}."
+        )
+
+
+def activation_setting(
+    caller: str, kind: str, activation: str | None, choices: tuple[str, ...] = ACTIVATIONS
+) -> dict[str, Any]:
+    """An RNN's activation, which weights do not reveal, as a keyword for its constructor."""
+    if kind != "RNN":
+        if activation not in (None, "tanh"):
+            raise ValueError(f"{caller} got activation={activation!r}, but {kind}s use tanh.")
+        return {}
+    if activation not in choices:
+        raise ValueError(
+            f"{caller} needs an RNN's activation, which its weights do not reveal, to be one of "
+            f"{choices}, but got activation={activation!r}."
+        )
+    return {"activation": activation}

@@ -1,0 +1,171 @@
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nnlib as nn
+
+LENGTHS = np.array([5, 2, 3])
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return pytest.importorskip("torch")
+
+
+def zeros(gates, **others):
+    """The state dict of a layer with one unit, zero but for `others`."""
+    weights = {f"weight_{name}_l0": np.zeros((gates, 1)) for name in ("ih", "hh")}
+    biases = {f"bias_{name}_l0": np.zeros(gates) for name in ("ih", "hh")}
+    return weights | biases | {name: np.array(value, float) for name, value in others.items()}
+
+
+def run_module(torch, module, x, state):
+    """Packed, and with the state batch first on both sides."""
+    utils = torch.nn.utils.rnn
+    packed = utils.pack_padded_sequence(torch.tensor(x), LENGTHS, module.batch_first, False)
+    with torch.no_grad():
+        outputs, state = module(
+            packed, jax.tree.map(lambda s: torch.tensor(s.swapaxes(0, 1)), state)
+        )
+    outputs, _ = utils.pad_packed_sequence(outputs, module.batch_first)
+    return outputs.numpy(), jax.tree.map(lambda s: s.numpy().swapaxes(0, 1), state)
+
+
+def assert_close(actual, expected):
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-5, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("LSTM", {"num_layers": 2, "bidirectional": True, "batch_first": True}),
+        ("LSTM", {"num_layers": 2, "bidirectional": True, "proj_size": 2}),
+        ("GRU", {"num_layers": 2, "bidirectional": True}),
+        ("GRU", {"bias": False, "batch_first": True}),
+        ("RNN", {"bidirectional": True, "nonlinearity": "relu"}),
+    ],
+)
+def test_both_ways_match_pytorch_on_ragged_batches(torch, kind, settings):
+    torch.manual_seed(0)
+    module, rng = getattr(torch.nn, kind)(6, 4, **settings), np.random.default_rng(0)
+    layer = nn.from_torch(
+        module.state_dict(), batch_first=module.batch_first, activation=settings.get("nonlinearity")
+    )
+    x = rng.normal(size=(3, 5, 6) if module.batch_first else (5, 3, 6)).astype("f")
+    count = module.num_layers * (1 + module.bidirectional)
+    h, c = (rng.normal(size=(3, count, size)).astype("f") for size in (module.proj_size or 4, 4))
+    state = (h, c) if kind == "LSTM" else h
+    expected = run_module(torch, module, x, state)
+    assert_close(layer(x, nn.LSTMState(h, c) if kind == "LSTM" else h, lengths=LENGTHS), expected)
+
+    returned = getattr(torch.nn, kind)(6, 4, **settings | {"bias": True})
+    returned.load_state_dict(nn.to_torch(layer))
+    assert_close(run_module(torch, returned, x, state), expected)
+
+
+def test_a_cell_inside_a_model_is_found_by_prefix_and_copied(torch):
+    model = torch.nn.ModuleDict({"cell": torch.nn.GRUCell(2, 3), "cell2": torch.nn.GRUCell(4, 5)})
+    layer = nn.from_torch(dict(model.named_parameters()), "cell", batch_first=True)
+    x, h = torch.randn(4, 2), torch.randn(4, 3)
+    with torch.no_grad():
+        expected = model["cell"](x, h).numpy()
+        for parameter in model.parameters():
+            parameter.zero_()
+    assert_close(layer.step(x.numpy(), h.numpy()[:, None])[0], expected)
+    assert "rnn.weight_ih_l0" in nn.to_torch(layer, "rnn")
+
+
+def test_bfloat16_tensors_lose_nothing(torch):
+    weights = torch.nn.RNN(2, 3).bfloat16().state_dict()
+    (ours,) = nn.from_torch(weights, batch_first=True, activation="tanh").weights
+    assert ours.input.dtype == jnp.bfloat16
+    np.testing.assert_array_equal(np.float32(ours.input), weights["weight_ih_l0"].float().T)
+    total = weights["bias_ih_l0"].float() + weights["bias_hh_l0"].float()
+    np.testing.assert_array_equal(ours.bias, total)
+
+
+@pytest.mark.parametrize(
+    ("weights", "start", "expected"),
+    [
+        (zeros(4, bias_ih_l0=[0, 0, 0.5, 0], bias_hh_l0=[0, 0, 0.5, 0]), 0, 0.3808),
+        (zeros(4), 1, 0.5),
+        (zeros(3, bias_hh_l0=[0, 0, 1]), 0, 0.2311),
+        (zeros(3, bias_ih_l0=[0, 2, 0]), 1, 0.8808),
+    ],
+    ids=["biases add", "no forget bias", "reset scales b_hn", "z keeps the state"],
+)
+def test_conventions_that_ports_get_wrong(weights, start, expected):
+    layer = nn.from_torch(weights, batch_first=True)
+    state = np.full((1, 1), start, "f")
+    state = nn.LSTMState(state, state) if isinstance(layer, nn.LSTM) else state
+    _, state = layer.step(np.zeros(1, "f"), state)
+    assert jax.tree.leaves(state)[-1].item() == pytest.approx(expected, abs=1e-4)
+
+
+@given(
+    gates=st.sampled_from([1, 3, 4]), layers=st.integers(1, 11), both=st.booleans(), data=st.data()
+)
+def test_structure_is_read_from_keys_in_any_order_and_a_missing_one_is_named(
+    gates, layers, both, data
+):
+    width = 2 if both else 1
+    weights = {
+        key.replace("l0", f"l{layer}{way}"): np.full(array.shape, float(layer))
+        for key, array in zeros(gates, weight_ih_l0=np.zeros((gates, width))).items()
+        for layer in range(layers)
+        for way in ["", "_reverse"][:width]
+    }
+    keys = data.draw(st.permutations(list(weights)))
+    layer = nn.from_torch({key: weights[key] for key in keys}, batch_first=True, activation="tanh")
+    assert type(layer) is {1: nn.RNN, 3: nn.GRU, 4: nn.LSTM}[gates]
+    assert [np.asarray(w.input)[0, 0] for w in layer.weights] == [*np.arange(layers).repeat(width)]
+    with pytest.raises(ValueError, match=rf"missing keys \['{keys[0]}'\]"):
+        nn.from_torch({key: weights[key] for key in keys[1:]}, batch_first=True)
+
+
+@pytest.mark.parametrize(
+    ("weights", "error", "message"),
+    [
+        (zeros(4, weight_hh_l0_raw=0), ValueError, r"stray keys \['weight_hh_l0_raw'\]"),
+        (zeros(4, bias_hh_l0=[0]), ValueError, r"bias_hh_l0 of shape \[4\], but got float64\[1\]"),
+        (zeros(4, weight_hh_l0=[0]), ValueError, "weight_hh_l0 of shape"),
+        (zeros(2), ValueError, "holds 2 for 1 units"),
+        (zeros(1), ValueError, "activation"),
+        (zeros(3) | {"weight_ih_l0": np.zeros((3, 1), np.int8)}, TypeError, "weight_ih_l0"),
+        ({"encoder.weight_hh_l0": 0}, ValueError, r"under \['encoder.'\]"),
+        ("model.pt", TypeError, "opens no file"),
+    ],
+)
+def test_bad_state_dicts_are_named(weights, error, message):
+    with pytest.raises(error, match=message):
+        nn.from_torch(weights, batch_first=True)
+
+
+def test_what_pytorch_lacks_is_refused_by_name():
+    lstm = nn.from_torch(zeros(4), batch_first=True)
+    extras = lstm.weights[0]._replace(peephole=np.zeros((3, 1)), gain=np.ones(4))
+    for layer, name in [
+        (nn.LSTM(weights=(extras,), reverse=True), "peephole or reverse or layer_norm"),
+        (nn.GRU(weights=lstm.weights, reset_after=False), "reset_after=False"),
+        (nn.RNN(weights=lstm.weights, activation="sigmoid"), "sigmoid"),
+    ]:
+        with pytest.raises(ValueError, match=name):
+            nn.to_torch(layer)
+    with pytest.raises(TypeError, match="dict"):
+        nn.to_torch({})
+
+
+def test_importing_arrays_needs_no_other_library(monkeypatch):
+    for name in ("torch", "keras", "onnx"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert isinstance(nn.from_torch(zeros(3), batch_first=True), nn.GRU)
+    assert isinstance(nn.from_keras([np.ones((1, 4)), np.ones((1, 4))]), nn.LSTM)
+    with pytest.raises(ImportError, match=r"nnlib\[onnx\]"):
+        nn.from_onnx(b"")
