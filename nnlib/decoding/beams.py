@@ -79,7 +79,8 @@ class _Progress(NamedTuple):
 def _search(problem: Problem, length_penalty: Array, beams: int) -> Hypotheses:
     # Scalars in the state, such as a position, are the same for all beams.
     axes = jax.tree.map(lambda leaf: 1 if leaf.ndim else None, problem.state)
-    advance = jax.vmap(problem.advance, in_axes=(1, axes), out_axes=(1, axes))
+    # The logits stay beams first, as vmap tends to leave them, because they are costly to move.
+    advance = jax.vmap(problem.advance, in_axes=(1, axes), out_axes=(0, axes))
 
     def divisor(length: ArrayLike) -> Array:
         return (jnp.asarray(length, problem.score_dtype) ** length_penalty).astype(
@@ -94,7 +95,7 @@ def _search(problem: Problem, length_penalty: Array, beams: int) -> Hypotheses:
 
     def extend(now: _Progress) -> _Progress:
         logits, state = advance(now.last, now.state)
-        total = jax.nn.logsumexp(logits, axis=-1)
+        total = jax.nn.logsumexp(logits, axis=-1).T
         is_open = (now.log_probabilities > -jnp.inf) & (total != -jnp.inf)
         met_nan = now.met_nan | (is_open & ~jnp.isfinite(total)).any(axis=1)
         offsets = jnp.where(is_open, now.log_probabilities - total, -jnp.inf)
@@ -103,7 +104,9 @@ def _search(problem: Problem, length_penalty: Array, beams: int) -> Hypotheses:
 
         ends = problem.is_eos(links.token) | (now.time + 1 == problem.max_length)
         scores = jnp.where(ends & (jnp.arange(2 * beams) < beams), sums, -jnp.inf)
-        ending = _Ended(scores / divisor(now.time + 1), jnp.full(sums.shape, now.time), links)
+        ending = _Ended(
+            scores / divisor(now.time + 1), jnp.zeros_like(links.token) + now.time, links
+        )
         ended = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), now.ended, ending)
         ended = _take(ended, jax.lax.top_k(ended.scores, beams)[1])
 
@@ -123,9 +126,9 @@ def _search(problem: Problem, length_penalty: Array, beams: int) -> Hypotheses:
 
 def _start(problem: Problem, beams: int) -> _Progress:
     """One open beam, since copies of it would all find the same extensions."""
-    zeros = jnp.zeros((problem.batch, beams), jnp.int32)
-    impossible = jnp.full(zeros.shape, -jnp.inf, problem.score_dtype)
-    blank = jnp.zeros((problem.max_length, *zeros.shape), jnp.int32)
+    zeros = problem.full(0, jnp.int32, beams)
+    impossible = problem.full(-jnp.inf, problem.score_dtype, beams)
+    blank = jnp.broadcast_to(zeros, (problem.max_length, *zeros.shape))
     return _Progress(
         time=jnp.int32(0),
         last=zeros + problem.first_tokens()[:, None],
@@ -133,37 +136,39 @@ def _start(problem: Problem, beams: int) -> _Progress:
             lambda leaf: jnp.repeat(leaf[:, None], beams, axis=1) if leaf.ndim else leaf,
             problem.state,
         ),
-        log_probabilities=impossible.at[:, 0].set(0),
+        log_probabilities=jnp.where(jnp.arange(beams) == 0, 0, impossible),
         history=_Links(blank, blank),
         ended=_Ended(impossible, zeros, _Links(zeros, zeros)),
-        met_nan=jnp.zeros(problem.batch, bool),
+        met_nan=problem.full(False, bool),
     )
 
 
 def _best_extensions(
-    logits: Float[Array, "batch beams vocab"], offsets: Float[Array, "batch beams"], count: int
+    logits: Float[Array, "beams batch vocab"], offsets: Float[Array, "batch beams"], count: int
 ) -> tuple[Float[Array, "batch count"], _Links]:
     """The `count` largest of `logits + offsets`, over all beams.
 
     They lie in the `count` blocks with the largest maxima. A maximum is much cheaper than
     `top_k`, which then sees only those blocks.
     """
-    batch, beams, vocabulary = logits.shape
+    beams, batch, vocabulary = logits.shape
     # Two blocks a beam, so that even a tiny vocabulary has `count` of them.
     per_beam = max(2, -(-vocabulary // _BLOCK))
     padding = ((0, 0), (0, 0), (0, per_beam * _BLOCK - vocabulary))
     blocks = jnp.pad(logits, padding, constant_values=-jnp.inf)
-    blocks = blocks.reshape(batch, beams * per_beam, _BLOCK)
-    offsets = jnp.repeat(offsets, per_beam, axis=1)
+    blocks = blocks.reshape(beams, batch, per_beam, _BLOCK)
 
     def add(logits: Array, offsets: Array) -> Array:
         # What the model makes of a closed beam, even NaN, must not count.
-        return jnp.where(offsets > -jnp.inf, logits + offsets, -jnp.inf)
+        return jnp.where(offsets[..., None] > -jnp.inf, logits + offsets[..., None], -jnp.inf)
 
-    _, chosen = jax.lax.top_k(add(blocks.max(axis=-1), offsets), count)
-    candidates = add(*_take((blocks, offsets[..., None]), chosen))
+    maxima = add(blocks.max(axis=-1).swapaxes(0, 1), offsets)
+    _, chosen = jax.lax.top_k(maxima.reshape(batch, beams * per_beam), count)
+    parent, block = jnp.divmod(chosen, per_beam)
+    pick = jax.vmap(lambda blocks, parent, block: blocks[parent, block], in_axes=(1, 0, 0))
+    candidates = add(pick(blocks, parent, block), _take(offsets, parent))
     sums, places = jax.lax.top_k(candidates.reshape(batch, count * _BLOCK), count)
-    parent, block = jnp.divmod(_take(chosen, places // _BLOCK), per_beam)
+    parent, block = _take((parent, block), places // _BLOCK)
     return sums, _Links(jnp.minimum(block * _BLOCK + places % _BLOCK, vocabulary - 1), parent)
 
 
@@ -183,7 +188,7 @@ def _read_back(problem: Problem, end: _Progress, valid: Bool[Array, ""]) -> Hypo
         token = jnp.where(time < lengths, token, problem.filler)
         return jax.lax.dynamic_update_index_in_dim(tokens, token, time, axis=2), beam
 
-    blank = jnp.full((*found.shape, problem.max_length), problem.filler, jnp.int32)
+    blank = problem.full(problem.filler, jnp.int32, found.shape[1], problem.max_length)
     tokens, _ = jax.lax.fori_loop(jnp.int32(0), end.time, step_back, (blank, ended.links.parent))
     scores = jnp.where(valid & ~end.met_nan[:, None], ended.scores, jnp.nan)
     return Hypotheses(tokens, lengths, scores)

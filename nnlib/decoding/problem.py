@@ -30,7 +30,6 @@ class Problem(Layer):
     state: PyTree
     context: PyTree
     bos: Any
-    batch: int = setting()
     eos: int | None = setting()
     max_length: int = setting()
     score_dtype: np.dtype = setting()
@@ -39,8 +38,13 @@ class Problem(Layer):
     def filler(self) -> int:
         return self.eos or 0
 
+    def full(self, value: ArrayLike, dtype: Any, *shape: int) -> Array:
+        """`value` repeated to `[batch, *shape]`, and sharded as the batch is."""
+        rows = _rows(self.bos, self.state).reshape(-1, *[1] * len(shape))
+        return jnp.where(rows == 0, jnp.full(shape, value, dtype), jnp.zeros((), dtype))
+
     def first_tokens(self) -> Int[Array, " batch"]:
-        return jnp.broadcast_to(self.bos, (self.batch,)).astype(jnp.int32)
+        return _rows(self.bos, self.state) + self.bos.astype(jnp.int32)
 
     def advance(self, tokens: Int[Array, " batch"], state: PyTree) -> tuple[Array, PyTree]:
         logits, state = self.step(tokens, state, self.context)
@@ -68,7 +72,7 @@ def pose(
         raise ValueError(f"{caller} needs bos of shape [] or [batch], but got {describe(bos)}.")
     batch = _batch_size(caller, bos, state)
 
-    tokens = jax.ShapeDtypeStruct((batch,), jnp.int32)
+    tokens = jax.eval_shape(_rows, bos, state)
     traced, results = trace(step, tokens, state, context)
     logits = _check_results(caller, results, state, batch)
     if eos is not None:
@@ -81,11 +85,17 @@ def pose(
         state=state,
         context=context,
         bos=bos,
-        batch=batch,
         eos=eos,
         max_length=int(max_length),
         score_dtype=jnp.promote_types(logits.dtype, jnp.float32),
     )
+
+
+def _rows(bos: Any, state: PyTree) -> Int[Array, " batch"]:
+    """Zeros, computed from the arguments so that they are sharded alike."""
+    arrays = [leaf for leaf in jax.tree.leaves((bos, state)) if leaf.ndim]
+    zeros = [jnp.zeros_like(leaf, jnp.int32).sum(tuple(range(1, leaf.ndim))) for leaf in arrays]
+    return sum(zeros[1:], zeros[0]).astype(jnp.int32)
 
 
 def _batch_size(caller: str, bos: Any, state: PyTree) -> int:

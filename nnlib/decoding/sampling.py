@@ -80,7 +80,7 @@ def _sample(
     def extend(now: _Progress) -> _Progress:
         logits, state = problem.advance(now.last, now.state)
         token = jnp.where(now.live, choose(logits, now.time), problem.filler).astype(jnp.int32)
-        score = jnp.take_along_axis(jax.nn.log_softmax(logits), token[:, None], axis=1)[:, 0]
+        score = jax.vmap(lambda row, token: row[token])(jax.nn.log_softmax(logits), token)
         live = now.live & ~problem.is_eos(token)
         drawn = Hypotheses(
             jax.lax.dynamic_update_index_in_dim(now.drawn.tokens, token, now.time, axis=1),
@@ -89,15 +89,13 @@ def _sample(
         )
         return _Progress(now.time + 1, token, state, live, drawn)
 
-    batch = problem.batch
     nothing = Hypotheses(
-        jnp.full((batch, problem.max_length), problem.filler, jnp.int32),
-        jnp.zeros(batch, jnp.int32),
-        jnp.full(batch, jnp.where(temperature >= 0, 0, jnp.nan), problem.score_dtype),
+        problem.full(problem.filler, jnp.int32, problem.max_length),
+        problem.full(0, jnp.int32),
+        problem.full(jnp.where(temperature >= 0, 0, jnp.nan), problem.score_dtype),
     )
-    start = _Progress(
-        jnp.int32(0), problem.first_tokens(), problem.state, jnp.ones(batch, bool), nothing
-    )
+    live = problem.full(True, bool)
+    start = _Progress(jnp.int32(0), problem.first_tokens(), problem.state, live, nothing)
     end = jax.lax.while_loop(
         lambda now: (now.time < problem.max_length) & now.live.any(), extend, start
     )

@@ -4,11 +4,12 @@ from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
+from cells.masking import zero_unless
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, describe, setting, uniform
+from nnlib.layers.padding import check_padding, live_steps
 
 
 class Source(NamedTuple):
@@ -101,7 +102,11 @@ class Attention(Layer):
                 f"Attention needs memory of shape [..., positions, {self.memory_size}], "
                 f"but got {describe(memory)}."
             )
-        return _prepare(self, memory, *check_padding("Attention", memory.shape[:-1], lengths, mask))
+        lengths, mask = check_padding("Attention", memory.shape[:-1], lengths, mask)
+        # An additive mask of 0 and -inf, which attention often gets, would be read backwards.
+        if mask is not None and jnp.issubdtype(mask.dtype, jnp.floating):
+            raise TypeError(f"Attention needs mask to be boolean, but got {describe(mask)}.")
+        return _prepare(self, memory, lengths, mask)
 
     def __call__(
         self,
@@ -162,7 +167,9 @@ def _additive_scores(queries: Array, keys: Array, score_weight: Array) -> Array:
 
 @jax.jit
 def _prepare(layer: Attention, memory: Array, lengths: Array | None, mask: Array | None) -> Source:
-    values, live = clear_padding(memory, lengths, mask)
+    memory, live = live_steps(memory, lengths, mask)
+    live = jnp.ones(memory.shape[:-1], bool) if live is None else live
+    values = zero_unless(live[..., None], memory)
     keys = values @ jnp.asarray(layer.key_weight, values.dtype)
     if layer.bias is not None:
         keys = keys + jnp.asarray(layer.bias, values.dtype)
@@ -179,39 +186,3 @@ def _call(layer: Attention, query: Array, source: Source) -> tuple[Array, Array]
     weights = layer.weigh(projected, source).astype(query.dtype)
     context = weights @ source.values.astype(query.dtype)
     return (context[..., 0, :], weights[..., 0, :]) if single else (context, weights)
-
-
-def check_padding(layer: str, shape: tuple[int, ...], lengths: Any, mask: Any) -> tuple[Any, Any]:
-    """`lengths` and `mask` as arrays or None, for sequences of `shape`, whose last axis is time."""
-    if lengths is not None and mask is not None:
-        raise ValueError(f"{layer} takes lengths or mask, but got both.")
-    lengths, mask = (
-        each if each is None or isinstance(each, jax.Array) else np.asarray(each)
-        for each in (lengths, mask)
-    )
-    for name, given, needed in [("lengths", lengths, shape[:-1]), ("mask", mask, shape)]:
-        if given is not None and given.shape != needed:
-            raise ValueError(
-                f"{layer} needs {name} of shape {list(needed)}, but got {describe(given)}."
-            )
-    # An additive mask of 0 and -inf would be read the wrong way round.
-    if mask is not None and jnp.issubdtype(mask.dtype, jnp.floating):
-        raise TypeError(f"{layer} needs mask to be boolean, but got {describe(mask)}.")
-    if lengths is not None and not jnp.issubdtype(lengths.dtype, jnp.integer):
-        raise TypeError(f"{layer} needs lengths to be integers, but got {describe(lengths)}.")
-    if isinstance(lengths, np.ndarray) and ((lengths < 0) | (lengths > shape[-1])).any():
-        raise IndexError(f"{layer} needs lengths in 0..{shape[-1]}, but got {lengths}.")
-    return lengths, mask
-
-
-def clear_padding(x: Array, lengths: Array | None, mask: Array | None) -> tuple[Array, Array]:
-    """`x` with zeros at dead steps, and which are live. An impossible length gives live NaN."""
-    steps = x.shape[-2]
-    if lengths is None:
-        live = jnp.ones(x.shape[:-1], bool) if mask is None else mask.astype(bool)
-    else:
-        lengths = lengths.astype(int)[..., None]
-        impossible = (lengths < 0) | (lengths > steps)
-        live = (jnp.arange(steps) < lengths) | impossible
-        x = jnp.where(impossible[..., None], jnp.nan, x)
-    return jnp.where(live[..., None], x, 0), live

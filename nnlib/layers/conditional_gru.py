@@ -11,9 +11,10 @@ from cells.checks import check_shape
 from cells.fused import gru_step
 from cells.masking import zero_unless
 from cells.precision import operand_dtype, wide_dtype
-from nnlib.layers.attention import Attention, Source, check_padding, clear_padding
+from nnlib.layers.attention import Attention, Source
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, describe, uniform
 from nnlib.layers.matrix_scan import Times, matrix_scan, multiply
+from nnlib.layers.padding import check_padding, live_steps
 
 
 class Attended(NamedTuple):
@@ -169,10 +170,11 @@ class ConditionalGRU(Layer):
 def _run(
     layer: ConditionalGRU, x: Array, state: Any, source: Source, lengths: Any, mask: Any
 ) -> tuple[Attended, Array]:
-    x, live = clear_padding(x, lengths, mask)
+    x, live = live_steps(x, lengths, mask)
     matrices, constants, state = _operands(layer, x, state, source)
-    xw = multiply(jnp.moveaxis(x, -2, 0), jnp.asarray(layer.first.input, operand_dtype(x)))
-    flags = None if lengths is None and mask is None else jnp.moveaxis(live, -1, 0)[..., None]
+    flags = None if live is None else jnp.moveaxis(live, -1, 0)[..., None]
+    steps = zero_unless(flags, jnp.moveaxis(x, -2, 0))
+    xw = multiply(steps, jnp.asarray(layer.first.input, operand_dtype(x)))
     state, outputs = matrix_scan(_advance, matrices, constants, state, (xw, flags))
     outputs = zero_unless(flags, outputs)
     return jax.tree.map(lambda y: jnp.moveaxis(y, 0, -2).astype(x.dtype), outputs), state
@@ -204,7 +206,9 @@ def _operands(layer: ConditionalGRU, x: Array, state: Any, source: Source) -> tu
         matrices["query"] = layer.attention.query_weight
     matrices = {name: jnp.asarray(each, operand_dtype(x)) for name, each in matrices.items()}
     if state is None:
-        state = jnp.zeros_like(x, shape=(*source.mask.shape[:-1], layer.hidden_size))
+        # Made from the memory, so that it is sharded like it.
+        column = jnp.zeros_like(source.mask.any(axis=-1, keepdims=True), x.dtype)
+        state = column + jnp.zeros(layer.hidden_size, x.dtype)
     wide = wide_dtype(x, state)
     biases = jnp.asarray(layer.first.bias, wide), jnp.asarray(layer.second.bias, wide)
     source = source._replace(keys=source.keys.astype(wide))

@@ -111,6 +111,23 @@ def test_the_search_stops_early_under_jit():
     assert len(steps) == 2
 
 
+def test_searches_keep_an_explicitly_sharded_batch_sharded():
+    def decode(logits):
+        def step(tokens, logits, _):
+            return logits, logits
+
+        settings = {"bos": 1, "eos": 0, "max_length": 3}
+        found = nn.beam_search(step, logits, beams=2, **settings)
+        drawn = nn.sample(step, logits, key=jax.random.key(0), **settings)
+        return found, drawn
+
+    mesh = jax.sharding.AbstractMesh((2,), ("batch",), (jax.sharding.AxisType.Explicit,))
+    with jax.sharding.use_abstract_mesh(mesh):
+        sharding = jax.NamedSharding(mesh, jax.P("batch"))
+        traced = jax.make_jaxpr(decode)(jax.ShapeDtypeStruct((4, 5), "f", sharding=sharding))
+    assert [result.sharding.spec[0] for result in traced.out_avals] == ["batch"] * 6
+
+
 @pytest.mark.parametrize("change", [{"beams": 0}, {"length_penalty": np.nan}, {"max_length": 2.5}])
 def test_bad_settings_are_named(change):
     with pytest.raises(ValueError, match=next(iter(change))):

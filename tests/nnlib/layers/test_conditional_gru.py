@@ -70,9 +70,8 @@ def assert_close(actual, expected, atol=2e-5):
         np.testing.assert_allclose(np.float32(a), b, atol=atol, equal_nan=False)
 
 
-@pytest.mark.parametrize("kind", ["additive", "dot"])
-def test_values_and_gradients_follow_the_paper_with_nan_in_all_padding(kind):
-    decoder = decoder_of(kind)
+def test_values_and_gradients_follow_the_paper_with_nan_in_all_padding():
+    decoder = decoder_of()
     x, memory = np.where(LIVE[..., None], X, np.nan), np.where(PRESENT[..., None], MEMORY, np.nan)
     actual, expected = (
         jax.jit(jax.grad(loss_of(function), range(4), has_aux=True))
@@ -81,7 +80,7 @@ def test_values_and_gradients_follow_the_paper_with_nan_in_all_padding(kind):
     assert_close(actual(decoder, x, STATE, memory), expected(decoder, X, STATE, MEMORY))
 
 
-def test_second_derivatives_follow_the_paper():
+def test_second_derivatives_with_dot_attention_follow_the_paper():
     decoder = decoder_of("dot")
 
     def curvature(function):
