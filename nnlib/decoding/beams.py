@@ -104,9 +104,8 @@ def _search(problem: Problem, length_penalty: Array, beams: int) -> Hypotheses:
 
         ends = problem.is_eos(links.token) | (now.time + 1 == problem.max_length)
         scores = jnp.where(ends & (jnp.arange(2 * beams) < beams), sums, -jnp.inf)
-        ending = _Ended(
-            scores / divisor(now.time + 1), jnp.zeros_like(links.token) + now.time, links
-        )
+        times = problem.full(now.time, jnp.int32, 2 * beams)
+        ending = _Ended(scores / divisor(now.time + 1), times, links)
         ended = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), now.ended, ending)
         ended = _take(ended, jax.lax.top_k(ended.scores, beams)[1])
 
