@@ -30,7 +30,8 @@ def check_shape(caller: str, name: str, array: Array, shape: tuple[int, ...]) ->
 
 def check_state(caller: str, state: Any, shapes: Any) -> None:
     """`state` must be float32 or wider, and match the tree `shapes` of `ShapeDtypeStruct`s."""
-    if jax.tree.structure(state) != jax.tree.structure(shapes):
+    structure: Any = jax.tree.structure(state)
+    if structure != jax.tree.structure(shapes):
         got, needed = (str(jax.tree.map(describe, t)).replace("'", "") for t in (state, shapes))
         raise ValueError(f"{caller} needs a state like {needed}, but got {got}.")
     for part, like in zip(jax.tree.leaves(state), jax.tree.leaves(shapes), strict=True):

@@ -8,23 +8,22 @@ import jax
 import jax.numpy as jnp
 
 from cells.job import Gradients, Job, Result
+from cells.precision import matmul_precision
 
 
 def differentiable(
     infer: Callable[[Job], Result],
     forward: Callable[[Job], tuple[Result, Any]],
     backward: Callable[[Job, Any, Result], Gradients],
-    twin: Callable[[Job], Result] | None = None,
+    twin: Callable[[Job], Result],
 ) -> Callable[[Job], Result]:
     """`infer`, whose gradient is `backward(job, residuals, cotangents)` after `forward(job)`.
 
-    Higher derivatives go through `twin`, the same function under ordinary autodiff, if one is
-    given. The two passes are then free to use kernels and loops that JAX cannot differentiate.
+    Higher derivatives go through `twin`, the same function under ordinary autodiff. The two
+    passes are therefore free to use kernels and loops that JAX cannot differentiate.
     """
-    if twin is not None:
-        forward, backward = _forward_like(twin, forward), _backward_like(twin, backward)
-    # JAX traces the rules later, perhaps outside the caller's `with` block.
-    precision = partial(jax.default_matmul_precision, jax.config.jax_default_matmul_precision)
+    forward, backward = _forward_like(twin, forward), _backward_like(twin, backward)
+    precision = partial(jax.default_matmul_precision, matmul_precision())
 
     def forward_rule(job: Job) -> tuple[Result, Any]:
         with precision():

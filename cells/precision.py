@@ -26,3 +26,8 @@ def product(subscripts: str, a: Array, b: Array, dtype: Any) -> Array:
 
 def matmul(x: Array, weight: Array, dtype: Any) -> Array:
     return product("...i,io->...o", x, weight, dtype)
+
+
+def matmul_precision() -> str | None:
+    """The setting of `jax.default_matmul_precision`, for code that JAX traces after it has ended."""
+    return jax.config.values["jax_default_matmul_precision"]

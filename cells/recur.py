@@ -1,6 +1,6 @@
 """The entry point for sequences: checks, layout, direction, and the choice of back end."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from cells.folding import foldable
 from cells.job import Job, RecurrentWeights, Result, State, initial_state, weight_shapes
 from cells.masking import kept_steps, zero_unless
 from cells.placement import batch_parallel, vary_together
-from cells.precision import wide_dtype
+from cells.precision import matmul_precision, wide_dtype
 from cells.remat import in_segments
 
 _SETTINGS = "cell", "time_major", "reverse", "recurrent_dropout", "zoneout", "remat", "backend"
@@ -57,7 +57,7 @@ def recur(
     check_rate("recur", recurrent_dropout=recurrent_dropout, zoneout=zoneout)
     time_axis, batch_axis = (0, 1) if time_major else (1, 0)
     initial = initial_state(cell, weights, (x.shape[batch_axis],), wide_dtype(x))
-    state = initial if state is None else tuple(state)
+    state = initial if state is None else state
     check_state("recur", state, initial)
     live, reset = _flags("mask", mask, x), _flags("reset", reset, x)
 
@@ -89,18 +89,18 @@ class _Pass:
     reverse: bool
     zoneout: float
     remat: bool
-    precision: str | None = field(default_factory=lambda: jax.config.jax_default_matmul_precision)
+    precision: str | None = field(default_factory=matmul_precision)
 
     def __call__(self, job: Job) -> Result:
         if self.remat and job.x.size and job.x.shape[self.time_axis] > 1:
-            return in_segments(self._whole, job, self.time_axis, self.reverse)
+            twin = replace(self, backend="reference")._whole
+            return in_segments(self._whole, twin, job, self.time_axis, self.reverse)
         return self._whole(job)
 
     def _whole(self, job: Job) -> Result:
         order = slice(None, None, -1 if self.reverse else 1)
         job = job.map_steps(lambda x: x.swapaxes(0, self.time_axis)[order])
         run = backends.runner(self.backend, self.cell, self.zoneout, chosen=self.chosen)
-        # This may be traced long after the call, outside the caller's `with` block.
         with jax.default_matmul_precision(self.precision):
             hs, state = run(job._replace(x=zero_unless(job.live, job.x)))
         return zero_unless(job.live, hs)[order].swapaxes(0, self.time_axis), state

@@ -13,8 +13,10 @@ from cells.derivatives import differentiable
 from cells.job import Gradients, Job, Result, State
 
 
-def in_segments(run: Callable[[Job], Result], job: Job, axis: int, reverse: bool) -> Result:
-    """`run(job)`, for a job with time along `axis`.
+def in_segments(
+    run: Callable[[Job], Result], twin: Callable[[Job], Result], job: Job, axis: int, reverse: bool
+) -> Result:
+    """`run(job)`, for a job with time along `axis`. `twin` is the same under ordinary autodiff.
 
     Segments are cut from the caller's layout and written back in place. `jax.checkpoint` would need
     whole time-major copies of the input, the output and their gradients.
@@ -58,8 +60,8 @@ def in_segments(run: Callable[[Job], Result], job: Job, axis: int, reverse: bool
             d_weights = jax.tree.map(jnp.add, d_weights, more)
             return (d_weights, add_at(d_x, start, d_part), d_state), None
 
-        zeros = jax.tree.map(jnp.zeros_like, (job.weights, job.x))
+        zeros: Any = jax.tree.map(jnp.zeros_like, (job.weights, job.x))
         inputs = jnp.arange(count), states
-        return lax.scan(segment, (*zeros, cotangents[1]), inputs, reverse=True)[0]
+        return lax.scan(segment, (zeros[0], zeros[1], cotangents[1]), inputs, reverse=True)[0]
 
-    return differentiable(lambda job: forward(job)[0], forward, backward, twin=None)(job)
+    return differentiable(lambda job: forward(job)[0], forward, backward, twin)(job)

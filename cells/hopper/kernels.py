@@ -23,8 +23,6 @@ from cells.hopper.mailbox import MAILBOX, close_mailbox, open_mailbox, receive, 
 from cells.hopper.tiles import F32, Ref, matmul, read, read_flags, smem, tile
 from cells.masking import advance, select, zero_unless
 
-STAGES = 3  # How many steps ahead the inputs are fetched.
-
 # A derived backward pass emits `add_any`, which Mosaic cannot lower by itself.
 lowering.register_lowering_rule(ad.add_jaxvals_p, plgpu.LoweringSemantics.Lane)(
     lambda _, x, y: x + y
@@ -34,7 +32,7 @@ lowering.register_lowering_rule(ad.add_jaxvals_p, plgpu.LoweringSemantics.Lane)(
 def forward(cell: Cell, xw: Array, ut: Array, h0: Array, memory0: Array, flags: Array) -> Any:
     """Every `h`, every step's old memory and gate totals, and the last memory."""
     (T, _, B), H, dtype = xw.shape, ut.shape[1], ut.dtype
-    blocks, (G, R, M) = H // UNITS, _block_rows(cell)
+    blocks, (G, R, M), stages = H // UNITS, _block_rows(cell), _stages(cell)
 
     def body(*refs: Ref) -> None:
         xw_g, ut_g, h0_g, m0_g, flags_g, hs_g, ms_g, totals_g, m_g, *shared = refs
@@ -43,12 +41,12 @@ def forward(cell: Cell, xw: Array, ut: Array, h0: Array, memory0: Array, flags: 
         units, rows, memory_rows = tile(k), pl.ds(k * G, G), pl.ds(k * M, M)
 
         def fetch(t: Any) -> None:
-            at, slot = jnp.minimum(t, T - 1), t % STAGES
+            at, slot = jnp.minimum(t, T - 1), t % stages
             plgpu.copy_gmem_to_smem(xw_g.at[at, rows, lanes], x_s.at[slot], arrived.at[slot])
             plgpu.copy_gmem_to_smem(flags_g.at[at, :, lanes], flags_s.at[slot], arrived.at[slot])
 
         def take(t: Any) -> Any:
-            slot = t % STAGES
+            slot = t % stages
             plgpu.barrier_wait(arrived.at[slot])
             return _read_tiles(x_s, slot), *read_flags(flags_s.at[slot])
 
@@ -71,7 +69,7 @@ def forward(cell: Cell, xw: Array, ut: Array, h0: Array, memory0: Array, flags: 
             plgpu.copy_smem_to_gmem(own, hs_g.at[t, units, lanes])
             plgpu.copy_smem_to_gmem(m_s.at[parity], ms_g.at[t, memory_rows, lanes])
             plgpu.copy_smem_to_gmem(totals_s.at[parity], totals_g.at[t, rows, lanes])
-            fetch(t + STAGES)
+            fetch(t + stages)
             plgpu.wait_smem_to_gmem(3, wait_read_only=True)
             if blocks > 1:
                 receive(mailbox, t, parity, blocks - 1, dtype)
@@ -79,10 +77,10 @@ def forward(cell: Cell, xw: Array, ut: Array, h0: Array, memory0: Array, flags: 
 
         plgpu.copy_gmem_to_smem(ut_g.at[pl.ds(k * R, R)], w_s, start)
         plgpu.copy_gmem_to_smem(h0_g.at[:, lanes], h_s.at[1], start)
-        _begin(fetch, start, mailbox)
+        _begin(fetch, stages, start, mailbox)
         state = read(h_s.at[1, units]), _read_memory(cell, m0_g, k, lanes)
         _, memory = tiles.loop_by_parity(T, step, state)
-        _drain(arrived)
+        _drain(arrived, stages)
         _write_memory(memory, m_s.at[0, tile(0)], m_g, k, lanes)
         close_mailbox()
 
@@ -95,12 +93,12 @@ def forward(cell: Cell, xw: Array, ut: Array, h0: Array, memory0: Array, flags: 
     scratch = [
         smem((R, H), dtype),
         smem((2, H, LANES), dtype),
-        smem((STAGES, G, LANES), dtype),
-        plgpu.SMEM((STAGES, 2, LANES), F32),
+        smem((stages, G, LANES), dtype),
+        plgpu.SMEM((stages, 2, LANES), F32),
         smem((2, M, LANES), F32),
         smem((2, G, LANES), dtype),
         plgpu.Barrier(num_arrivals=2),
-        plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
+        plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         MAILBOX,
     ]
     return tiles.launch(body, H, B, outputs, scratch)(xw, ut, h0, memory0, flags)
@@ -114,7 +112,7 @@ def backward(
     Each block multiplies its own gates' gradients, and sends every peer that peer's share.
     """
     (T, H, B), dtype = d_hs.shape, u.dtype
-    blocks, (G, R, M) = H // UNITS, _block_rows(cell)
+    blocks, (G, R, M), stages = H // UNITS, _block_rows(cell), _stages(cell)
 
     def body(*refs: Ref) -> None:
         dhs_g, dm_g, ms_g, totals_g, u_g, flags_g, d_g, dh0_g, dm0_g, *shared = refs
@@ -123,7 +121,7 @@ def backward(
         units, rows, memory_rows = tile(k), pl.ds(k * G, G), pl.ds(k * M, M)
 
         def fetch(n: Any) -> None:
-            at, slot = jnp.maximum(T - 1 - n, 0), n % STAGES
+            at, slot = jnp.maximum(T - 1 - n, 0), n % stages
             for source, target, part in [
                 (dhs_g, dy_s, units),
                 (ms_g, m_s, memory_rows),
@@ -136,7 +134,7 @@ def backward(
 
         def take(n: Any) -> Any:
             """Everything in step n's gradient that does not depend on later steps."""
-            slot = n % STAGES
+            slot = n % stages
             plgpu.barrier_wait(arrived.at[slot])
             live, keep = read_flags(flags_s.at[slot])
             memory = select(keep, _as_memory(cell, _read_tiles(m_s, slot)), cell.initial)
@@ -153,7 +151,7 @@ def backward(
         def exchange(n: Any, parity: int, d_h: Array, keep: Array, next_inputs: Any) -> Any:
             def meanwhile() -> None:
                 plgpu.copy_smem_to_gmem(d_s.at[parity], d_g.at[T - 1 - n, rows, lanes])
-                fetch(n + STAGES)
+                fetch(n + stages)
                 plgpu.wait_smem_to_gmem(1, wait_read_only=True)
 
             shares, _ = matmul(w_s, d_s.at[parity, pl.ds(0, R)], meanwhile)
@@ -176,11 +174,11 @@ def backward(
             return apply(1 - parity, taken, d_h, d_memory)
 
         plgpu.copy_gmem_to_smem(u_g.at[:, pl.ds(k * R, R)], w_s, start)
-        _begin(fetch, start, mailbox)
+        _begin(fetch, stages, start, mailbox)
         first = apply(0, take(0), tiles.zeros(), _read_memory(cell, dm_g, k, lanes))
         d_h, d_memory, keep = tiles.loop_by_parity(T - 1, step, first)
         d_h, _ = exchange(T - 1, (T - 1) % 2, d_h, keep, lambda: None)
-        _drain(arrived)
+        _drain(arrived, stages)
         tiles.write(d_h, m_s.at[0, tile(0)], dh0_g.at[units, lanes])
         _write_memory(d_memory, m_s.at[1, tile(0)], dm0_g, k, lanes)
         close_mailbox()
@@ -190,12 +188,12 @@ def backward(
         smem((H, R), dtype),
         smem((2, G, LANES), dtype),
         *[smem((2, blocks, UNITS, LANES), dtype)] * 2,
-        smem((STAGES, UNITS, LANES), dtype),
-        smem((STAGES, M, LANES), F32),
-        smem((STAGES, G, LANES), dtype),
-        plgpu.SMEM((STAGES, 2, LANES), F32),
+        smem((stages, UNITS, LANES), dtype),
+        smem((stages, M, LANES), F32),
+        smem((stages, G, LANES), dtype),
+        plgpu.SMEM((stages, 2, LANES), F32),
         plgpu.Barrier(),
-        plgpu.Barrier(num_arrivals=4, num_barriers=STAGES),
+        plgpu.Barrier(num_arrivals=4, num_barriers=stages),
         MAILBOX,
     ]
     return tiles.launch(body, H, B, outputs, scratch)(d_hs, d_memory, memories, totals, u, flags)
@@ -208,16 +206,21 @@ def _block_rows(cell: Cell) -> list[int]:
     ]
 
 
-def _begin(fetch: Any, start: Ref, mailbox: Ref) -> None:
-    for t in range(STAGES):
+def _stages(cell: Cell) -> int:
+    """How many steps ahead the inputs are fetched. Several memories leave room for only two."""
+    return 3 if len(jax.tree.leaves(cell.initial)) == 1 else 2
+
+
+def _begin(fetch: Any, stages: int, start: Ref, mailbox: Ref) -> None:
+    for t in range(stages):
         fetch(t)
     plgpu.barrier_wait(start)
     open_mailbox(mailbox)
 
 
-def _drain(arrived: Ref) -> None:
+def _drain(arrived: Ref, stages: int) -> None:
     """Wait for the fetches that ran past the last step."""
-    for slot in range(STAGES):
+    for slot in range(stages):
         plgpu.barrier_wait(arrived.at[slot])
 
 

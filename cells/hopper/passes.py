@@ -57,7 +57,7 @@ def _forward(cell: Cell, job: Job) -> tuple[Result, Any]:
     h = select(
         ran, hs[-1].astype(h0.dtype), h0
     )  # The kernel rounds even an `h` that it only keeps.
-    memory = memory_tree.unflatten(_unpack(memory.astype(h0.dtype), len(memories0), h0))
+    memory = jax.tree.unflatten(memory_tree, _unpack(memory.astype(h0.dtype), len(memories0), h0))
     return (hs, (h, memory)), (hs, memories, totals)
 
 
@@ -80,7 +80,7 @@ def _backward(cell: Cell, job: Job, residuals: Any, cotangents: Result) -> Gradi
     d_weights, d_x = product_gradients(cell, job, h_before, grouped, dtype)
     d_state = (
         _unpack(d_h0, 1, h0)[0],
-        memory_tree.unflatten(_unpack(d_memory0, len(d_memories), h0)),
+        jax.tree.unflatten(memory_tree, _unpack(d_memory0, len(d_memories), h0)),
     )
     return d_weights, d_x, jax.tree.map(lambda d: d.astype(h0.dtype), d_state)
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 import cells
 from cells import Backend, Cell, RecurrentWeights, backends
-from cells.checks import as_floating, check_rate, check_shape, check_state, describe
+from cells.checks import check_rate, check_shape, check_state, describe
 from cells.job import State, initial_state, weight_shapes
 from cells.precision import wide_dtype
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, setting, uniform
@@ -223,9 +223,8 @@ def _through_layers(
         return None if key is None else jax.random.fold_in(key, use)
 
     def recur(index: int, x: Array) -> tuple[Array, State]:
-        weights = [
-            None if a is None else as_floating("recur", "weights", a) for a in layer.weights[index]
-        ]
+        # Leaves may be wrapped, as Flax NNX wraps them.
+        weights: list[Any] = [None if a is None else jnp.asarray(a) for a in layer.weights[index]]
         return cells.recur(
             layer.cell,
             RecurrentWeights(*weights),

@@ -1,0 +1,55 @@
+"""Each platform's tuning, run here and compiled as users compile it, against the plain scan."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from recurrent_oracle import OPTIMISED, assert_close, make, normal, random_like
+
+from cells import reference, xla
+from cells.job import Job, initial_state
+from cells.xla.tuning import Tuning
+
+F32 = jnp.dtype("float32")
+
+
+def random_job(layer, steps, batch):
+    weights, live = layer.weights[0], normal(steps, batch, 1) < 1
+    state = random_like(initial_state(layer.cell, weights, (batch,), F32))
+    keep = ~live | (normal(steps, batch, 1, seed=3) < 1)
+    return Job(weights, live * normal(steps, batch, 3), state, live, keep, state[0] ** 2)
+
+
+def evaluate(run, job):
+    def both(job):
+        arrays, rest = job.split()
+        result, pull = jax.vjp(lambda *arrays: run(Job(*arrays, *rest)), *arrays)
+        return run(job), result, pull(random_like(result))
+
+    return jax.jit(both, compiler_options=OPTIMISED)(job)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tuning", "tolerance"),
+    [
+        ("lstm", Tuning(F32, chunk=4, weights_first=True), 2e-5),
+        ("gru", Tuning(F32, chunk=3), 2e-5),
+        ("scattered", Tuning(F32, chunk=5), 2e-5),
+        ("gru", Tuning(jnp.dtype("bfloat16"), chunk=10, unroll=8), 5e-2),
+    ],
+    ids=["overlapping chunks", "one step left over", "even chunks", "accelerator"],
+)
+def test_no_tuning_changes_the_result(kind, tuning, tolerance):
+    layer = make(kind)
+    job = random_job(layer, 10, 2)
+    got = evaluate(partial(xla.run, layer.cell, tuning=tuning), job)
+    assert_close(got, evaluate(partial(reference.run, layer.cell), job), tolerance)
+
+
+def test_inference_saves_no_residuals():
+    layer, x = make("lstm", 64, 64, time_major=True), jax.ShapeDtypeStruct((4096, 16, 64), F32)
+    compiled = jax.jit(lambda f, x: f(x)).lower(layer, x).compile()
+    # Residuals alone would be five times the output. An accelerator projects all steps at once.
+    limit = 2 if jax.default_backend() == "cpu" else 6.5
+    assert compiled.memory_analysis().temp_size_in_bytes < limit * 4 * x.size

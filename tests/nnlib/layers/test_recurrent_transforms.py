@@ -1,0 +1,184 @@
+"""The recurrent layers under JAX's transformations, and inside other libraries' models."""
+
+import operator
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from recurrent_oracle import assert_close, make, normal, random_like, random_state
+
+import nnlib as nn
+
+
+def loss(layer, x, backend="auto", **arguments):
+    result = layer(x, backend=backend, **arguments)
+    return sum(jnp.sin(part).sum() for part in jax.tree.leaves(result))
+
+
+def stack(trees):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+def test_vmap_over_sequences_is_a_batch(time_major):
+    layer, x = make("lstm", bidirectional=True, time_major=time_major), normal(3, 5, 3)
+    lengths, state = jnp.array([5, 0, 2]), random_state(layer)
+
+    def mapped(layer, x, state):
+        return jax.vmap(lambda x, n: loss(layer, x, state=state, lengths=n))(x, lengths).sum()
+
+    def batched(layer, x, state):
+        states = jax.tree.map(lambda part: jnp.stack([part] * 3), state)
+        x = x.swapaxes(0, 1) if time_major else x
+        return loss(layer, x, "reference", state=states, lengths=lengths)
+
+    got, expected = (jax.jit(jax.value_and_grad(f, (0, 1, 2))) for f in (mapped, batched))
+    assert_close(got(layer, x, state), expected(layer, x, state))
+
+
+def test_vmap_over_inputs_builds_no_weight_gradient_for_each_example():
+    layer, x = make("lstm", 64, 64), normal(128, 2, 64)
+    gradient = jax.jit(jax.grad(lambda layer, x: jax.vmap(partial(loss, layer))(x).sum()))
+    scratch = gradient.lower(layer, x).compile().memory_analysis().temp_size_in_bytes
+    assert scratch < 128 * layer.weights[0].input.nbytes / 4
+
+
+@pytest.mark.parametrize("mapped", ["inputs", "weights"])
+def test_vmap_of_gradients_equals_a_loop(mapped):
+    layers, xs = [random_like(make("gru"), seed, 0.5) for seed in range(3)], normal(3, 5, 3)
+    gradient = jax.jit(jax.value_and_grad(loss))
+    if mapped == "inputs":
+        got = jax.vmap(gradient, (None, 0))(layers[0], xs)
+        assert_close(got, stack([gradient(layers[0], x) for x in xs]))
+    else:
+        expected = stack([gradient(layer, xs[0]) for layer in layers])
+        assert_close(jax.vmap(gradient, (0, None))(stack(layers), xs[0]), expected)
+        total = jax.grad(lambda layers: jax.vmap(loss, (0, None))(layers, xs[0]).sum())
+        assert_close(jax.jit(total)(stack(layers)), expected[1])
+
+
+@pytest.mark.parametrize(("kind", "batch", "remat"), [("lstm", 1, False), ("gru", 2, True)])
+def test_second_derivatives_equal_the_plain_scans(kind, batch, remat):
+    layer, x = make(kind, 2, 2, remat=remat), normal(batch, 3, 2)
+    plain = type(layer)(weights=layer.weights)
+
+    def both(layer, backend):
+        f = partial(loss, backend=backend, lengths=[2, 3][:batch])
+        penalty = jax.grad(lambda layer: jnp.sum(jax.grad(f, 1)(layer, x) ** 2))
+        return jax.jit(lambda layer: (jax.hessian(f, 1)(layer, x), penalty(layer)))(layer)
+
+    assert_close(both(layer, "auto"), both(plain, "reference"))
+
+
+def test_the_reference_back_end_has_forward_mode():
+    layer, x, direction = make("lstm"), normal(2, 3, 3), normal(2, 3, 3, seed=5)
+    _, slope = jax.jvp(partial(loss, layer, backend="reference"), [x], [direction])
+    assert_close(slope, np.vdot(jax.grad(loss, 1)(layer, x), direction))
+
+
+def test_a_layer_is_differentiated_inside_scan_and_checkpoint():
+    layer, chunks = make("gru"), normal(3, 2, 4, 3)
+
+    def chunked(layer):
+        body = jax.checkpoint(lambda state, x: layer(x, state)[::-1])
+        return jax.lax.scan(body, layer.initial_state(2), chunks)[0].sum()
+
+    def whole(layer):
+        return layer(np.concatenate(chunks, axis=1))[1].sum()
+
+    assert_close(*(jax.jit(jax.grad(f))(layer) for f in (chunked, whole)))
+
+
+def test_remat_scratch_grows_as_the_square_root_of_the_length():
+    def scratch(steps, remat):
+        layer = make("lstm", 32, 32, remat=remat, reverse=True)
+        x = jax.ShapeDtypeStruct((4, steps, 32), jnp.float32)
+        pulled = jax.jit(lambda f, x, d: jax.vjp(lambda f, x: f(x)[0], f, x)[1](d))
+        return pulled.lower(layer, x, x).compile().memory_analysis().temp_size_in_bytes
+
+    short, long = scratch(4_000, True), scratch(64_000, True)
+    assert long < 5 * short and long < scratch(64_000, False) / 20
+
+
+def test_a_precision_set_around_the_call_reaches_the_backward_pass():
+    def strict(layer, x):
+        with jax.default_matmul_precision("highest"):
+            return loss(layer, x)
+
+    with jax.default_matmul_precision("default"):
+        text = jax.jit(jax.grad(strict)).lower(make("lstm"), normal(2, 3, 3)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert len(products) >= 5 and all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru", "slstm"])
+def test_lowers_for_tpu(kind):
+    layer, x = make(kind, bidirectional=True), normal(2, 5, 3, dtype=jnp.bfloat16)
+    traced = jax.jit(jax.grad(partial(loss, lengths=[5, 1]))).trace(layer, x)
+    assert "stablehlo.while" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+def test_an_eager_call_compiles_once(caplog):
+    layer = make("gru", hidden_size=7)
+    layer(normal(2, 3, 3), lengths=[1, 2])
+    with jax.log_compiles():
+        random_like(layer, 3)(normal(2, 3, 3, seed=4), lengths=[3, 0])
+    assert "Compiling" not in caplog.text
+
+
+def squared_error(model, x):
+    return jnp.mean((model(x) - x[..., :1]) ** 2)
+
+
+def test_trains_inside_an_equinox_module():
+    class Model(eqx.Module):
+        lstm: nn.LSTM
+        head: eqx.nn.Linear
+
+        def __call__(self, x):
+            return jax.vmap(lambda x: jax.vmap(self.head)(self.lstm(x)[0]))(x)
+
+    first = model = Model(make("lstm"), eqx.nn.Linear(4, 1, key=jax.random.key(0)))
+    x = normal(4, 5, 3)
+
+    @eqx.filter_jit
+    def step(model):
+        error, gradients = eqx.filter_value_and_grad(squared_error)(model, x)
+        return eqx.apply_updates(model, jax.tree.map(lambda g: -0.3 * g, gradients)), error
+
+    errors = []
+    for _ in range(60):
+        model, error = step(model)
+        errors.append(error)
+    assert errors[-1] < errors[0] / 4
+    assert all(a.any() for a in jax.tree.leaves(jax.tree.map(operator.ne, first.lstm, model.lstm)))
+
+
+def test_trains_inside_a_flax_nnx_model():
+    # Flax NNX imports private names, so it can lag behind the newest JAX.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Model(nnx.Module):
+        def __init__(self):
+            layers = make("gru"), nn.Linear.init(jax.random.key(0), 4, 1)
+            self.gru, self.head = (nnx.data(jax.tree.map(nnx.Param, each)) for each in layers)
+
+        def __call__(self, x):
+            return self.head(self.gru(x)[0])
+
+    model, x = Model(), normal(4, 5, 3)
+    optimizer = nnx.Optimizer(model, optax.sgd(0.3), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        error, gradients = nnx.value_and_grad(squared_error)(model, x)
+        optimizer.update(model, gradients)
+        return error
+
+    errors = [step(model, optimizer) for _ in range(60)]
+    assert errors[-1] < errors[0] / 4
+    assert (model.gru.weights[0].recurrent[...] != make("gru").weights[0].recurrent).all()
