@@ -57,6 +57,8 @@ def recur(
     check_rate("recur", recurrent_dropout=recurrent_dropout, zoneout=zoneout)
     time_axis, batch_axis = (0, 1) if time_major else (1, 0)
     initial = initial_state(cell, weights, (x.shape[batch_axis],), wide_dtype(x))
+    if isinstance(state, tuple | list) and len(state) == 2:
+        state = state[0], state[1]  # A named tuple serves too.
     state = initial if state is None else state
     check_state("recur", state, initial)
     live, reset = _flags("mask", mask, x), _flags("reset", reset, x)
