@@ -120,8 +120,10 @@ def _apply(op: _Operator, state: Array, xw: Array, su: Array, b: Array, mask: An
     batch = _batch_shape(op, arrays)
     live = None if mask is None else _live(op.name, mask, batch)
     dtype, wide = jnp.result_type(state, xw, su), wide_dtype(*arrays.values())
-    # JAX differentiates the casts and broadcasts, so the rule below sees one shape and dtype.
-    operands = [jnp.broadcast_to(x.astype(wide), (*batch, x.shape[-1])) for x in arrays.values()]
+    # JAX differentiates the casts and broadcasts, so the rule below sees one shape, dtype and
+    # sharding. Unlike `broadcast_to`, adding zeros also spreads the sharding.
+    zeros = sum(jnp.zeros_like(x[..., :1], wide) for x in arrays.values())
+    operands = [x + zeros for x in arrays.values()]
     return _fused(op, *vary_together((live, *operands))).astype(dtype)
 
 

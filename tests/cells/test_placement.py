@@ -12,10 +12,13 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from recurrent_oracle import assert_close, make, normal
 
+import cells
+
 
 def loss(layer, x, lengths):
     outputs, state = layer(x, lengths=lengths)
-    return jnp.sin(outputs).sum() + state.c.sum()
+    fused = cells.gru_step(x[:, 0, :1], x[:, 1], x[:, 2], layer.weights[0].bias[:3], lengths)
+    return jnp.sin(outputs).sum() + state.c.sum() + fused.sum()
 
 
 def check_sharded_gradients():

@@ -1,0 +1,140 @@
+"""Time the ways that people use a recurrent layer besides training on a full batch.
+
+usage: python benchmarks/workloads.py [padding streaming ...]
+"""
+
+import statistics
+import subprocess
+import sys
+from functools import partial
+
+import flax.linen as linen
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnxruntime
+import torch
+from peers import KEY, normal, with_backward
+from settings import plain_scan
+from timing import compiled, in_turns, print_header, print_machine, print_row
+
+import nnlib as nn
+
+
+def report(case, seconds):
+    """The first entry's time, and how many times as long each other entry takes."""
+    (_, ours), *others = seconds.items()
+    print_row(case, f"{1e3 * ours:.4g}", ", ".join(f"{k} {t / ours:.2f}x" for k, t in others))
+
+
+def outputs(layer, x, **arguments):
+    return layer(x, **arguments)[0]
+
+
+def padding():
+    def padded(layer, x, lengths):
+        return with_backward(partial(outputs, lengths=lengths))(layer, x, x)
+
+    for steps, batch, width in (100, 64, 256), (60, 32, 128):
+        layer, x = nn.LSTM.init(KEY, width, width), normal(batch, steps, width)
+        lengths = np.random.default_rng(0).permutation(np.linspace(1, steps, batch).astype(int))
+        rival = torch.nn.LSTM(width, width)
+        tensor = torch.randn(x.shape, requires_grad=True)
+
+        def packed(rival=rival, tensor=tensor, lengths=lengths):
+            rnn = torch.nn.utils.rnn
+            y, _ = rival(rnn.pack_padded_sequence(tensor, lengths, True, enforce_sorted=False))
+            y, _ = rnn.pad_packed_sequence(y, batch_first=True)
+            torch.autograd.grad(y, [tensor, *rival.parameters()], tensor.detach())
+
+        contenders = {
+            "nnlib": compiled(padded, layer, x, jnp.asarray(lengths)).run,
+            "a full batch": compiled(with_backward(outputs), layer, x, x).run,
+            "full lengths": compiled(padded, layer, x, jnp.full(batch, steps)).run,
+            "PyTorch packed": packed,
+        }
+        report(f"Half padding at {steps}, {batch}, {width}, with backward", in_turns(contenders))
+
+
+def streaming():
+    layer, x = nn.LSTM.init(KEY, 128, 128), normal(1, 128)
+    state, rival, tensor = layer.initial_state(1), torch.nn.LSTMCell(128, 128), torch.randn(1, 128)
+    session = onnxruntime.InferenceSession(nn.to_onnx(layer, state=True).SerializeToString())
+    feed = {each.name: np.zeros((1, 1, 128), np.float32) for each in session.get_inputs()}
+    contenders = {
+        "nnlib": lambda: layer.step(x, state),
+        "under `jit`": compiled(nn.LSTM.step, layer, x, state).run,
+        "PyTorch": torch.no_grad()(lambda: rival(tensor, (tensor, tensor))),
+        "onnxruntime": lambda: session.run(None, feed),
+    }
+    # A hundred calls a turn, so that the stopwatch's own cost does not count.
+    repeated = {name: lambda f=f: [f() for _ in range(100)][-1] for name, f in contenders.items()}
+    seconds = {name: total / 100 for name, total in in_turns(repeated).items()}
+    report("One eager `step` at batch 1, H = 128", seconds)
+
+
+def against_plain_scan(case, wrap, *arguments):
+    runs = {"nnlib": outputs, "plain scan": plain_scan}
+    report(case, in_turns({k: compiled(wrap(f), *arguments).run for k, f in runs.items()}))
+
+
+def episodes():
+    def wrap(apply):
+        return jax.vmap(lambda f, x, reset: with_backward(partial(apply, reset=reset))(f, x, x))
+
+    layers = jax.vmap(lambda key: nn.LSTM.init(key, 64, 64))(jax.random.split(KEY, 8))
+    x, reset = normal(8, 256, 32, 64), normal(8, 256, 32) > 1.6
+    case = "Resets, 8 seeds of 32, 256, 64, with backward"
+    against_plain_scan(case, wrap, layers, x, reset)
+
+
+def thin():
+    layer = nn.LSTM.init(KEY, 32, 32)
+    for steps in 10_000, 100_000:
+        x = normal(1, steps, 32)
+        against_plain_scan(f"{steps}, 1, 32, forward", lambda apply: apply, layer, x)
+        against_plain_scan(f"{steps}, 1, 32, with backward", with_backward, layer, x, x)
+
+
+def eager():
+    for steps, batch, width in (20, 4, 32), (100, 16, 128):
+        layer, x = nn.LSTM.init(KEY, width, width), normal(batch, steps, width)
+        contenders = {
+            "eager": partial(layer, x),
+            "under `jit`": compiled(nn.LSTM.__call__, layer, x).run,
+        }
+        report(f"An eager call at {steps}, {batch}, {width}", in_turns(contenders))
+
+
+def compiling():
+    def direction():
+        return linen.RNN(linen.OptimizedLSTMCell(128))
+
+    x = normal(16, 50, 128)
+    rival = linen.Sequential([linen.Bidirectional(direction(), direction()) for _ in range(4)])
+    models = {
+        "nnlib": (outputs, nn.LSTM.init(KEY, 128, 128, layers=4, bidirectional=True)),
+        "Flax": (rival.apply, rival.init(KEY, x)),
+    }
+    times = {name: [] for name in models}
+    for name, (apply, model) in 3 * list(models.items()):
+        jax.clear_caches()
+        gradient = jax.grad(lambda model, x, apply=apply: jnp.sum(apply(model, x) ** 2))
+        times[name].append(compiled(gradient, model, x).compile_seconds)
+    seconds = {name: statistics.median(each) for name, each in times.items()}
+    report("Compiling a 4-layer bidirectional gradient", seconds)
+
+
+def importing():
+    script = "import time, jax; t = time.time(); import nnlib; print(time.time() - t)"
+    times = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5)]
+    report("`import nnlib` after `import jax`", {"nnlib": statistics.median(times)})
+
+
+if __name__ == "__main__":
+    cases = padding, streaming, episodes, thin, eager, compiling, importing
+    print_machine()
+    print_header("LSTM (sizes are T, B, H)", "ms", "Time of the others, over nnlib's")
+    for case in cases:
+        if case.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            case()
