@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float, Num
 
 from nnlib.ops import checks
 from nnlib.ops.dispatch import operator
-from nnlib.ops.numerics import with_gradient
+from nnlib.ops.numerics import keeping_nan, larger, with_gradient
 
 
 def _check_pair(name: str, pair: Sequence[int]) -> checks.Shape:
@@ -70,15 +71,16 @@ def maxpooling2d(
     ksize, stride = _check_pair("ksize", ksize), _check_pair("stride", stride)
     padding, batch = _padding(x, ksize, is_valid), (1,) * (x.ndim - 3)
 
-    def pool(x: Array) -> Array:
+    def pool(x: Array, start: float = -jnp.inf, combine: Any = lax.max) -> Array:
         window, strides = (*batch, *ksize, 1), (*batch, *stride, 1)
-        return lax.reduce_window(x, -jnp.inf, lax.max, window, strides, padding)
+        return lax.reduce_window(x, start, combine, window, strides, padding)
 
-    if is_valid:
-        return pool(x)
-    # The padding is −inf, and would take the gradient from an entry that is −inf too.
-    above_padding = with_gradient(jnp.maximum(x, jnp.finfo(x.dtype).min), x, 1)
-    return with_gradient(pool(x), pool(above_padding), 1)
+    pooled = pool(x)
+    if not is_valid:
+        # The padding is −inf, and would take the gradient from an entry that is −inf too.
+        above_padding = with_gradient(larger(x, jnp.finfo(x.dtype).min), x, 1)
+        pooled = with_gradient(pooled, pool(above_padding), 1)
+    return keeping_nan(pooled, x, lambda x: pool(x, 0.0, lax.add))
 
 
 @operator("promoted")

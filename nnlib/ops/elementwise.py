@@ -1,7 +1,7 @@
 """Elementwise operators. Arguments broadcast as in NumPy."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Num
 
 from nnlib.ops.dispatch import operator
-from nnlib.ops.numerics import log_sum_exp, magnitude
+from nnlib.ops.numerics import larger, log_sum_exp, magnitude, positive_part
 
 Floats = Float[Array, "*#batch"]
 Numbers = Num[Array, "*#batch"]
@@ -116,10 +116,6 @@ def _power_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return power, sum(terms, jnp.zeros_like(power))
 
 
-def _larger(x: Any, y: Any) -> Array:
-    return jnp.where((x > y) | jnp.isnan(x), x, y)
-
-
 @operator()
 def min(x: Numbers | float, y: Numbers | float) -> Numbers:
     """The smaller, or NaN if either is. A tie sends the whole gradient to `y`.
@@ -137,7 +133,7 @@ def max(x: Numbers | float, y: Numbers | float) -> Numbers:
     >>> print(nn.max(jnp.array([1.0, 3.0]), 2.0))
     [2. 3.]
     """
-    return _larger(x, y)
+    return larger(x, y)
 
 
 @operator()
@@ -247,7 +243,7 @@ def rectify(x: Numbers) -> Numbers:
     >>> print(nn.rectify(jnp.array([-1.0, 2.0])))
     [0. 2.]
     """
-    return jax.nn.relu(x)
+    return positive_part(x)
 
 
 @operator()
@@ -317,7 +313,7 @@ def emax(xs: Sequence[Numbers]) -> Numbers:
     >>> print(*jax.grad(nn.emax)([1.0, 3.0, 3.0]))
     0.0 1.0 0.0
     """
-    return functools.reduce(lambda best, x: _larger(x, best), xs)
+    return functools.reduce(lambda best, x: larger(x, best), xs)
 
 
 @operator()
@@ -327,4 +323,22 @@ def logsumexp(xs: Sequence[Floats]) -> Floats:
     >>> print(f"{nn.logsumexp([0.0, 0.0, -jnp.inf]):.4f}")
     0.6931
     """
-    return log_sum_exp(jnp.stack(jnp.broadcast_arrays(*xs)), 0)
+    return _logsumexp(xs)
+
+
+def _logsumexp_parts(xs: Sequence[Array]) -> tuple[Array, Callable[[Array], Array]]:
+    top = functools.reduce(jnp.maximum, xs)
+    return log_sum_exp(top, lambda by: functools.reduce(jnp.add, [jnp.exp(x - by) for x in xs]))
+
+
+@jax.custom_jvp
+def _logsumexp(xs: Sequence[Array]) -> Array:
+    return _logsumexp_parts(xs)[0]
+
+
+@_logsumexp.defjvp
+def _logsumexp_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # Recomputing each exponential is cheaper than storing it.
+    (xs,), (dxs,) = primals, tangents
+    value, slope = _logsumexp_parts(xs)
+    return value, functools.reduce(jnp.add, [slope(x) * dx for x, dx in zip(xs, dxs, strict=True)])

@@ -30,8 +30,8 @@ def input(
     [[1. 2. 3.]]
     """
     if dtype is None:
-        leaves = [leaf for leaf in jax.tree.leaves(data) if hasattr(leaf, "dtype")]
-        dtype = jnp.result_type(float, *{leaf.dtype for leaf in leaves})
+        leaves = jax.tree.leaves(data)
+        dtype = jnp.result_type(float, *(leaf for leaf in leaves if hasattr(leaf, "dtype")))
     x = jnp.asarray(data, checks.check_floating(dtype))
     return x if shape is None else reshaped(x, shape)
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Num
 
 from nnlib.ops.checks import Unmet, check_shapes
 from nnlib.ops.dispatch import operator
+from nnlib.ops.indexing import positions
 
 Vector = Float[Array, "*#batch n"]
 
@@ -106,13 +108,16 @@ def logdet(x: Float[Array, "*#batch n n"]) -> Float[Array, "*batch"]:
 
 @jax.custom_jvp
 def _logdet(x: Array) -> Array:
-    sign, logarithm = jnp.linalg.slogdet(x)
-    return jnp.where(sign < 0, jnp.nan, logarithm)
+    # Not slogdet: for a 2 x 2 matrix it forms the determinant, which can overflow or underflow.
+    factors, swaps, _ = lax.linalg.lu(x)
+    pivots = jnp.diagonal(factors, axis1=-2, axis2=-1)
+    flips = jnp.sum((pivots < 0) ^ (swaps != positions(swaps, -1)), -1)
+    logarithm = jnp.where(flips % 2 == 1, jnp.nan, jnp.log(jnp.abs(pivots)).sum(-1))
+    return jnp.where((pivots == 0).any(-1), -jnp.inf, logarithm)
 
 
 @_logdet.defjvp
 def _logdet_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # For a 2 x 2 matrix, JAX's own rule divides by the determinant, which can underflow.
     (x,), (dx,) = primals, tangents
     return _logdet(x), jnp.sum(jnp.linalg.inv(x).mT * dx, (-2, -1))
 

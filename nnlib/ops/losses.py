@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Integer, Num
 from nnlib.ops import checks, simplex
 from nnlib.ops.dispatch import operator
 from nnlib.ops.indexing import Index, Set, as_mask, beside, bounded, positions, take_beside
-from nnlib.ops.numerics import magnitude, peak, safe_sqrt, widen
+from nnlib.ops.numerics import magnitude, peak, positive_part, subtract_both, widen, with_gradient
 
 Vector = Float[Array, "*#batch n"]
 Scalar = Float[Array, "*#batch"]
@@ -34,7 +34,8 @@ def l2_norm(x: Vector) -> Scalar:
     >>> print(nn.l2_norm(jnp.array([3.0, 4.0])))
     5.0
     """
-    return safe_sqrt(jnp.sum(x**2, -1))
+    squares = jnp.sum(x**2, -1)
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
 @operator()
@@ -64,9 +65,20 @@ def huber_distance(x: Vector, y: Vector, c: Scalar | float = 1.345) -> Scalar:
     >>> print(nn.huber_distance(jnp.array([1.0, 5.0]), jnp.array([2.0, 2.0]), c=2.0))
     4.5
     """
-    d, c = x - y, jnp.expand_dims(c, -1)
-    clipped = jnp.where(jnp.abs(d) < c, d, jnp.copysign(c, lax.stop_gradient(d)))
-    return jnp.sum(clipped * (d - clipped / 2), -1)
+    return jnp.sum(_huber(x - y, jnp.expand_dims(c, -1)), -1)
+
+
+@jax.custom_jvp
+def _huber(d: Array, c: Array) -> Array:
+    size = jnp.abs(d)
+    within = jnp.minimum(size, c)
+    return within * (size - within / 2)
+
+
+@_huber.defjvp
+def _huber_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (d, c), (dd, dc) = primals, tangents
+    return _huber(d, c), jnp.clip(d, -c, c) * dd + jnp.maximum(jnp.abs(d) - c, 0) * dc
 
 
 @operator("promoted")
@@ -80,11 +92,15 @@ def binary_log_loss(x: Vector, y: Vector) -> Scalar:
     """
     tiny = float(jnp.finfo(x.dtype).tiny)
     p, target = widen(x), widen(y)
-    yes, no = (jnp.log(jnp.where(t < tiny, tiny, t)) for t in (p, 1 - p))
-    return -jnp.sum(target * yes + (1 - target) * no, -1).astype(x.dtype)
+    yes, no = (
+        jnp.log(with_gradient(jnp.maximum(t, tiny), jnp.where(t < tiny, tiny, t), 1))
+        for t in (p, 1 - p)
+    )
+    nan_or_zero = 0 * lax.stop_gradient(p)  # The maximum may have lost a NaN.
+    return -jnp.sum(target * yes + (no - target * no) + nan_or_zero, -1).astype(x.dtype)
 
 
-@operator(index=checks.indexes("x", -1))
+@operator("promoted", index=checks.indexes("x", -1))
 def pickneglogsoftmax(x: Vector, index: Label) -> Scalar:
     """The cross-entropy `−log_softmax(x)[index]`. A score of −inf masks its entry.
 
@@ -92,13 +108,14 @@ def pickneglogsoftmax(x: Vector, index: Label) -> Scalar:
     0.6931
     """
     label = bounded(beside(x, index, -1, "index"), x.shape[-1])
-    return jnp.where(label[..., 0] < x.shape[-1], _cross_entropy(x, label), jnp.nan)
+    loss = _cross_entropy(x, label)
+    return jnp.where(label[..., 0] < x.shape[-1], loss, jnp.nan).astype(x.dtype)
 
 
 def _cross_entropy_parts(x: Array, label: Array) -> tuple[Array, Array, Array]:
-    top = peak(x)
-    log_total = jnp.log(jnp.sum(jnp.exp(x - top), -1, keepdims=True))
-    return (log_total - (take_beside(x, label, -1) - top))[..., 0], top, log_total
+    top = widen(peak(x)[..., 0])
+    log_total = jnp.log(jnp.sum(jnp.exp(x - top[..., None]), -1))
+    return log_total - (take_beside(x, label, -1)[..., 0] - top), top, log_total
 
 
 @jax.custom_jvp
@@ -110,9 +127,8 @@ def _cross_entropy(x: Array, label: Array) -> Array:
 def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, label = primals
     loss, top, log_total = _cross_entropy_parts(x, label)
-    # Recomputing the exponentials and comparing positions makes the gradient one fused pass, with
-    # no stored probabilities and no scatter. `top - x` keeps XLA from reusing a stored `x - top`.
-    p = jnp.exp(-(top - x) - log_total)
+    # Recomputing p and comparing positions makes the gradient one fused pass, with no scatter.
+    p = jnp.exp(subtract_both(x, top[..., None], log_total[..., None]))
     return loss, jnp.sum(jnp.where(positions(x, -1) == label, p - 1, p) * tangents[0], -1)
 
 
@@ -121,7 +137,7 @@ def _hinge(x: Array, index: Any, axis: int, m: Any) -> Array:
     checks.check_broadcast("index and m", jnp.shape(index), jnp.shape(m))
     label, margin = beside(x, index, axis, "index"), beside(x, m, axis, "m")
     label = bounded(label, x.shape[axis])
-    terms = jax.nn.relu(x - take_beside(x, label, axis) + margin)
+    terms = positive_part(x - take_beside(x, label, axis) + margin)
     total = jnp.sum(jnp.where(positions(x, axis) == label, 0, terms), axis)
     return jnp.where(label.squeeze(axis) < x.shape[axis], total, jnp.nan)
 
@@ -188,7 +204,7 @@ def pairwise_rank_loss(x: Scalar, y: Scalar, m: Scalar | float = 1.0) -> Scalar:
     >>> print(nn.pairwise_rank_loss(jnp.array([3.0, 1.0]), jnp.array([1.0, 3.0])))
     [0. 3.]
     """
-    return jax.nn.relu(y - x + m)
+    return positive_part(y - x + m)
 
 
 @operator(y=checks.non_negative)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from nnlib.ops import checks, simplex
 from nnlib.ops.dispatch import operator
 from nnlib.ops.indexing import Set, as_mask
-from nnlib.ops.numerics import centre, safe_sqrt, widen
+from nnlib.ops.numerics import centre, deviation, widen
 
 Vector = Float[Array, "*#batch n"]
 
@@ -63,7 +63,8 @@ def constrained_softmax(x: Vector, u: Vector) -> Vector:
     dtype, bound_rounding = jnp.result_type(x, u, float), jnp.finfo(jnp.result_type(u, float)).eps
     x, u = jnp.broadcast_arrays(widen(x.astype(dtype)), widen(u.astype(dtype)))
     sum_rounding = (4 + math.sqrt(x.shape[-1])) * jnp.finfo(x.dtype).eps
-    room = jnp.sum(jnp.where(u >= 0, jnp.where(x == -jnp.inf, 0, u), jnp.nan), -1, keepdims=True)
+    in_domain = (u >= 0) & (x < jnp.inf)
+    room = jnp.where(in_domain, jnp.where(x == -jnp.inf, 0, u), jnp.nan).sum(-1, keepdims=True)
     feasible = room >= 1 - float(bound_rounding) - float(sum_rounding)
     capped = simplex.find_capped(lax.stop_gradient(x), lax.stop_gradient(u))
     return jnp.where(feasible, simplex.share(x, u, capped), jnp.nan).astype(dtype)
@@ -76,9 +77,7 @@ def layer_norm(x: Vector, g: Vector, b: Vector) -> Vector:
     >>> print(nn.layer_norm(jnp.array([1.0, 5.0]), jnp.array([2.0, 3.0]), jnp.ones(2)))
     [-1.  4.]
     """
-    centred = centre(x, (-1,))
-    deviation = safe_sqrt(jnp.mean(centred**2, -1, keepdims=True))
-    return g * (centred * (1 / (deviation + 1e-8))) + b
+    return g * (centre(x, (-1,)) * (1 / (deviation(x, (-1,)) + 1e-8))) + b
 
 
 @operator()

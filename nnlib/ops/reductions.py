@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Num
 from nnlib.ops.checks import Unmet, check_axes, check_axis, check_count
 from nnlib.ops.dispatch import operator
 from nnlib.ops.indexing import positions
-from nnlib.ops.numerics import centre, log_sum_exp, safe_sqrt
+from nnlib.ops.numerics import deviation, keeping_nan, log_sum_exp, peak
 
 Axes = int | Sequence[int]
 Floats = Float[Array, "..."]
@@ -31,7 +31,7 @@ def _moment(x: Array, r: int, axis: Axes | None) -> Array:
 
 def _std(x: Array, axis: Axes | None) -> Array:
     axes = check_axes(axis, x.shape)
-    return safe_sqrt(jnp.mean(centre(x, axes) ** 2, axes))
+    return deviation(x, axes).squeeze(axes)
 
 
 @operator()
@@ -188,13 +188,15 @@ def average_cols(x: Float[Array, "*#batch r c"]) -> Float[Array, "*batch r"]:
 def _extreme(reduce: Any, axis: int, x: Array) -> Array:
     if not x.shape[check_axis(axis, x.shape)]:
         raise Unmet(f"at least one entry along axis {axis}", f"shape {x.shape}")
-    return reduce(x, axis)
+    return keeping_nan(reduce(x, axis), x, lambda x: jnp.sum(x, axis))
 
 
 @_extreme.defjvp
 def _extreme_jvp(reduce: Any, axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
     extreme, at = _extreme(reduce, axis, x), positions(x, axis)
+    if x.shape[axis] <= 2**24:
+        at = at.astype(jnp.float32)  # Still exact, and XLA's CPU library only reduces floats.
     ties = jnp.where(x == jnp.expand_dims(extreme, axis), at, x.shape[axis])
     return extreme, jnp.sum(jnp.where(at == ties.min(axis, keepdims=True), dx, 0), axis)
 
@@ -226,7 +228,9 @@ def logsumexp_dim(x: Floats, axis: int = -1) -> Floats:
     >>> print(f"{nn.logsumexp_dim(jnp.array([1000.0, 1000.0])):.2f}")
     1000.69
     """
-    return log_sum_exp(x, check_axis(axis, x.shape))
+    top = peak(x, check_axis(axis, x.shape))
+    value, _ = log_sum_exp(top, lambda by: jnp.sum(jnp.exp(x - by), axis, keepdims=True))
+    return value.squeeze(axis)
 
 
 @operator()

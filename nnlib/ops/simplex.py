@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from nnlib.ops.numerics import peak
+from nnlib.ops.numerics import peak, positive_part
 
 
 def _fixed_point(step: Callable[[Any], Any], start: Any) -> Any:
@@ -42,11 +42,14 @@ def project(x: Array) -> Array:
     shifted = x - top
 
     def raise_threshold(threshold: Array) -> Array:
-        support = shifted > threshold
-        return jnp.fmax(threshold, (_total(shifted, support) - 1) / _count(support, x))
+        # A NaN score stays in the support, and is recorded as an infinite threshold.
+        support = ~(shifted <= threshold)
+        root = (_total(shifted, support) - 1) / _count(support, x)
+        return jnp.where(jnp.isnan(root), jnp.inf, jnp.maximum(threshold, root))
 
     # No probability exceeds 1, so the threshold is at most 1 below the top score.
-    return jnp.maximum(shifted - _fixed_point(raise_threshold, jnp.full_like(top, -1)), 0)
+    threshold = _fixed_point(raise_threshold, jnp.full_like(top, -1))
+    return positive_part(shifted - jnp.where(threshold == jnp.inf, jnp.nan, threshold))
 
 
 @project.defjvp
