@@ -49,11 +49,16 @@ def product_gradients(
     }
     h_before = job.scaled(zero_unless(job.keep, h_before))
     d_weights = RecurrentWeights(
-        input=product("tbd,tbg->dg", job.x, d_input, dtype),
-        recurrent=product("tbh,tbg->hg", h_before, d_recurrent, dtype),
+        input=_outer(job.x, d_input, dtype),
+        recurrent=_outer(h_before, d_recurrent, dtype),
         bias=join([d_bias[j] for j in sorted(d_bias)]),
     )
     return d_weights, product("tbg,dg->tbd", d_input, job.weights.input, dtype).astype(job.x.dtype)
+
+
+def _outer(rows: Array, d: Array, dtype: Any) -> Array:
+    """The sum of outer products. einsum sorts the summed axes by name, so time is "a"."""
+    return product("abi,abj->ij", rows, d, dtype)
 
 
 def gate_groups(cell: Cell) -> list[tuple[int, ...]]:

@@ -30,7 +30,7 @@ class Residuals(NamedTuple):
 def forward(cell: Cell, tuning: Tuning, job: Job, *, save: bool) -> tuple[Result, Residuals]:
     (steps, batch, _), h = job.x.shape, job.state[0]
     width, runs = h.shape[1], _runs(cell)
-    times_u = _multiplier(job.weights.recurrent, tuning)
+    times_u = _multiplier(job.weights.recurrent, tuning.dtype, tuning.weights_first[0])
 
     def squash(run: tuple[int, ...], xw: Array, k: Any, su: Array) -> Array:
         """One tanh for a whole run is several times faster on a CPU than one for each gate."""
@@ -82,7 +82,7 @@ def forward(cell: Cell, tuning: Tuning, job: Job, *, save: bool) -> tuple[Result
 def backward(cell: Cell, tuning: Tuning, job: Job, saved: Residuals, cotangents: Any) -> Gradients:
     (steps, batch, _), (d_hs, d_state) = job.x.shape, cotangents
     width, groups = d_hs.shape[2], gate_groups(cell)
-    times_u_transposed = _multiplier(job.weights.recurrent.T, tuning)
+    times_u_transposed = _multiplier(job.weights.recurrent.T, tuning.dtype, tuning.weights_first[1])
 
     def chunk(start: Any, first: Any, carry: Any) -> Any:
         def step(k: Any, carry: Any) -> Any:
@@ -126,10 +126,10 @@ def _runs(cell: Cell) -> list[tuple[int, ...]]:
     return [tuple(run) for _, run in groupby(range(len(cell.gates)), kind)]
 
 
-def _multiplier(matrix: Array, tuning: Tuning) -> Any:
+def _multiplier(matrix: Array, dtype: Any, weights_first: bool) -> Any:
     """The function `rows @ matrix`, with the matrix cast and laid out once, outside the loop."""
-    matrix = matrix.astype(tuning.dtype)
-    if not tuning.weights_first:
-        return lambda rows: matmul(rows, matrix, tuning.dtype)
+    matrix = matrix.astype(dtype)
+    if not weights_first:
+        return lambda rows: matmul(rows, matrix, dtype)
     transposed = matrix.T
-    return lambda rows: product("nk,bk->nb", transposed, rows, tuning.dtype).T
+    return lambda rows: product("nk,bk->nb", transposed, rows, dtype).T

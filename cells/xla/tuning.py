@@ -8,7 +8,7 @@ import jax
 from cells.job import Job
 from cells.precision import operand_dtype
 
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 2 << 20
 CHUNK_ROWS = 1024
 
 
@@ -20,12 +20,13 @@ class Tuning:
         chunk: How many steps share one input projection and one product for each gradient.
         unroll: How many steps one iteration of the compiled loop runs.
         weights_first: Compute `(u.T @ h.T).T`, for which a CPU need not repack `u` at every step.
+            One flag for the forward pass, and one for the backward.
     """
 
     dtype: Any
     chunk: int
     unroll: int = 1
-    weights_first: bool = False
+    weights_first: tuple[bool, bool] = False, False
 
 
 def tune(job: Job) -> Tuning:
@@ -39,8 +40,11 @@ def tune(job: Job) -> Tuning:
     rows = max(CHUNK_ROWS, CHUNK_BYTES // (job.weights.bias.size * dtype.itemsize))
     chunks = min(steps, max(1, round(steps * batch / rows)))
     width = len(job.weights.recurrent)
+    repacking_hurts = width >= 256 and batch >= 6
+    # The backward pass would otherwise transpose `u`, which a few thin steps do not repay.
+    transposing_hurts = width >= 512 or batch == 1
     return Tuning(
         dtype,
         chunk=-(-steps // chunks),
-        weights_first=width >= 256 and batch >= 6,
+        weights_first=(repacking_hurts, repacking_hurts or transposing_hurts),
     )

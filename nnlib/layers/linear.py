@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from cells.placement import is_spread
 from cells.precision import matmul, operand_dtype
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, uniform
 
@@ -47,5 +48,11 @@ class Linear(Layer):
 @jax.jit
 @jax.named_scope("Linear")
 def _affine(layer: Linear, x: Array) -> Array:
-    total = matmul(x, jnp.asarray(layer.weight), operand_dtype(x))
-    return (total + jnp.asarray(layer.bias, total.dtype)).astype(x.dtype)
+    on_cpu = jax.default_backend() == "cpu" and not is_spread(x)
+    # Unless it is held to two axes, XLA on a CPU builds the output's gradient three times over.
+    rows = x.reshape(-1, x.shape[-1]) if on_cpu else x
+    total = matmul(rows, jnp.asarray(layer.weight), operand_dtype(x))
+    total = (total + jnp.asarray(layer.bias, total.dtype)).astype(x.dtype)
+    if on_cpu:
+        return jax.lax.optimization_barrier(total).reshape(*x.shape[:-1], total.shape[-1])
+    return total

@@ -33,7 +33,7 @@ def evaluate(run, job):
 @pytest.mark.parametrize(
     ("kind", "tuning", "tolerance"),
     [
-        ("lstm", Tuning(F32, chunk=4, weights_first=True), 2e-5),
+        ("lstm", Tuning(F32, chunk=4, weights_first=(True, True)), 2e-5),
         ("gru", Tuning(F32, chunk=3), 2e-5),
         ("scattered", Tuning(F32, chunk=5), 2e-5),
         ("gru", Tuning(jnp.dtype("bfloat16"), chunk=10, unroll=8), 5e-2),
