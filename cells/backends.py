@@ -10,6 +10,7 @@ from jaxtyping import Array
 from cells import equations, hopper, reference, xla
 from cells.cell import Cell
 from cells.job import Job, RecurrentWeights, Result
+from cells.timeline import Timeline
 
 BACKENDS = ("auto", "reference", "xla", "hopper")
 
@@ -56,11 +57,13 @@ def choose(
     return Backend("hopper", "this is a Hopper GPU, and the kernel agreed with xla on it")
 
 
-def runner(name: str, cell: Cell, zoneout: float, *, chosen: bool) -> Callable[[Job], Result]:
+def runner(
+    name: str, cell: Cell, time: Timeline, zoneout: float, *, chosen: bool
+) -> Callable[[Job], Result]:
     """The function for back end `name`, which "auto" has `chosen` or the caller has asked for."""
     if name == "reference":
-        return partial(reference.run, cell, zoneout=zoneout)
-    portable, kernel = partial(xla.run, cell), partial(hopper.run, cell)
+        return partial(reference.run, cell, time, zoneout=zoneout)
+    portable, kernel = partial(xla.run, cell, time), partial(hopper.run, cell, time)
     if name == "xla":
         return portable
     # A machine with a GPU can still be told to run this on its CPU.

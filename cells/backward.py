@@ -36,18 +36,15 @@ def product_gradients(
 ) -> tuple[RecurrentWeights, Array]:
     """The gradients of the weights and of `x`, each as one product over all of `job`'s steps.
 
-    `d_totals` maps groups of gates to their gradients, side by side; one is `cell.recurrent`.
+    `d_totals` maps each of the `gradient_groups` to its gates' gradients, side by side.
     """
-    d_gate = {j: d for group, ds in d_totals.items() for j, d in by_gate(group, ds).items()}
-    d_recurrent = d_totals[cell.recurrent]
-    same_gates = cell.inputs == cell.recurrent
-    d_input = d_recurrent if same_gates else join([d_gate[j] for j in cell.inputs])
+    d_recurrent, d_input = d_totals[cell.recurrent], d_totals[cell.inputs]
     d_bias = {
         j: d
         for group, ds in d_totals.items()
         for j, d in by_gate(group, ds.sum((0, 1), dtype=wide_dtype(ds))).items()
     }
-    h_before = job.scaled(zero_unless(job.keep, h_before))
+    h_before = zero_unless(job.keep, h_before)
     d_weights = RecurrentWeights(
         input=_outer(job.x, d_input, dtype),
         recurrent=_outer(h_before, d_recurrent, dtype),
@@ -57,15 +54,11 @@ def product_gradients(
 
 
 def _outer(rows: Array, d: Array, dtype: Any) -> Array:
-    """The sum of outer products. einsum sorts the summed axes by name, so time is "a"."""
+    """The sum of outer products. einsum sorts summed axes by name, so "ab" keeps their order."""
     return product("abi,abj->ij", rows, d, dtype)
 
 
-def gate_groups(cell: Cell) -> list[tuple[int, ...]]:
-    """The recurrent gates, then the others if there are any."""
-    others = tuple(j for j in range(len(cell.gates)) if j not in cell.recurrent)
-    return [cell.recurrent, others] if others else [cell.recurrent]
-
-
-def gate_order(cell: Cell) -> list[int]:
-    return [j for group in gate_groups(cell) for j in group]
+def gradient_groups(cell: Cell) -> list[tuple[int, ...]]:
+    """The gates of each product, and any that have only a bias."""
+    bias_only = tuple(j for j in range(len(cell.gates)) if j not in cell.recurrent + cell.inputs)
+    return [group for group in dict.fromkeys([cell.recurrent, cell.inputs, bias_only]) if group]

@@ -24,12 +24,12 @@ class RecurrentWeights(NamedTuple):
 
 
 State = tuple[Float[Array, "B P"], Memory]
-Result = tuple[Float[Array, "T B P"], State]  # `h` after every step, and the last state.
+Result = tuple[Float[Array, "T B P"], State]  # The outputs, and the last state.
 Gradients = tuple[RecurrentWeights, Array, State]
 
 
 class Job(NamedTuple):
-    """One pass over a batch. Back ends get it time-major, in running order, and zero where dead."""
+    """One pass over a batch. A `Timeline` says whether T and B change places."""
 
     weights: RecurrentWeights
     x: Float[Array, "T B D"]

@@ -29,5 +29,5 @@ def matmul(x: Array, weight: Array, dtype: Any) -> Array:
 
 
 def matmul_precision() -> str | None:
-    """The setting of `jax.default_matmul_precision`, for code that JAX traces after it has ended."""
+    """What `jax.default_matmul_precision` has set, for code that is traced after its block."""
     return jax.config.values["jax_default_matmul_precision"]

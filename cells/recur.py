@@ -13,10 +13,11 @@ from cells.cell import Cell
 from cells.checks import as_floating, check_rate, check_shape, check_state, describe
 from cells.folding import foldable
 from cells.job import Job, RecurrentWeights, Result, State, initial_state, weight_shapes
-from cells.masking import kept_steps, zero_unless
+from cells.masking import kept_steps
 from cells.placement import batch_parallel, vary_together
 from cells.precision import matmul_precision, wide_dtype
 from cells.remat import in_segments
+from cells.timeline import Timeline
 
 _SETTINGS = "cell", "time_major", "reverse", "recurrent_dropout", "zoneout", "remat", "backend"
 
@@ -65,7 +66,7 @@ def recur(
 
     drops_state = key is not None and recurrent_dropout > 0
     choice = backends.choose(backend, cell, weights, x, zoneout=zoneout, drops_state=drops_state)
-    run = _Pass(cell, choice.name, backend == "auto", time_axis, reverse, zoneout, remat)
+    run = _Pass(cell, choice.name, backend == "auto", Timeline(time_axis, reverse), zoneout, remat)
 
     def start(weights: Any, x: Array, state: Any, live: Any, reset: Any, key: Any) -> Result:
         wide = wide_dtype(x, *jax.tree.leaves(state))
@@ -82,45 +83,38 @@ def recur(
 
 @dataclass(frozen=True)
 class _Pass:
-    """Runs a job in the caller's layout. Equal passes share their compiled code."""
+    """Runs a job. Equal passes share their compiled code."""
 
     cell: Cell
     backend: str
     chosen: bool
-    time_axis: int
-    reverse: bool
+    time: Timeline
     zoneout: float
     remat: bool
     precision: str | None = field(default_factory=matmul_precision)
 
     def __call__(self, job: Job) -> Result:
-        if self.remat and job.x.size and job.x.shape[self.time_axis] > 1:
+        if self.remat and job.x.size and job.x.shape[self.time.axis] > 1:
             twin = replace(self, backend="reference")._whole
-            return in_segments(self._whole, twin, job, self.time_axis, self.reverse)
+            return in_segments(self._whole, twin, self.time, job)
         return self._whole(job)
 
     def _whole(self, job: Job) -> Result:
-        order = slice(None, None, -1 if self.reverse else 1)
-        job = job.map_steps(lambda x: x.swapaxes(0, self.time_axis)[order])
-        run = backends.runner(self.backend, self.cell, self.zoneout, chosen=self.chosen)
+        run = backends.runner(self.backend, self.cell, self.time, self.zoneout, chosen=self.chosen)
         with jax.default_matmul_precision(self.precision):
-            hs, state = run(job._replace(x=zero_unless(job.live, job.x)))
-        return zero_unless(job.live, hs)[order].swapaxes(0, self.time_axis), state
+            return run(job)
 
 
 def _add_noise(job: Job, key: Array, dropout: float, zoneout: float, time_axis: int) -> Job:
     dropout_key, zoneout_key = jax.random.split(key)
     if dropout:
-        job = job._replace(h_scale=dropout_factors(dropout_key, dropout, job.state[0]))
+        h = job.state[0]
+        kept = jax.random.bernoulli(dropout_key, 1 - dropout, h.shape).astype(h.dtype)
+        job = job._replace(h_scale=kept / (1 - dropout) if dropout < 1 else kept)
     if zoneout:
         clock = jnp.arange(job.x.shape[time_axis]).reshape(-1, 1, 1).swapaxes(0, time_axis)
         job = job._replace(key=zoneout_key, clock=clock)
     return job
-
-
-def dropout_factors(key: PRNGKeyArray, rate: float, like: Array) -> Array:
-    kept = jax.random.bernoulli(key, 1 - rate, like.shape)
-    return jnp.where(kept, 1 / (1 - rate) if rate < 1 else 0, 0).astype(like.dtype)
 
 
 def _flags(name: str, flags: Array | None, x: Array) -> Array | None:

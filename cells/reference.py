@@ -14,11 +14,16 @@ from cells.cell import Cell, by_gate
 from cells.job import Job, Result, State
 from cells.masking import advance, select
 from cells.precision import matmul, operand_dtype
+from cells.timeline import Timeline
 
 LAYER_NORM_EPSILON = 1e-5
 
 
-def run(cell: Cell, job: Job, zoneout: float = 0.0) -> Result:
+def run(cell: Cell, time: Timeline, job: Job, zoneout: float = 0.0) -> Result:
+    return time.in_running_order(partial(scan, cell, zoneout=zoneout), job)
+
+
+def scan(cell: Cell, job: Job, zoneout: float = 0.0) -> Result:
     def step(state: State, inputs: Any) -> tuple[State, Array]:
         xw, live, keep, stay = inputs
 

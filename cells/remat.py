@@ -11,34 +11,34 @@ from jaxtyping import Array
 
 from cells.derivatives import differentiable
 from cells.job import Gradients, Job, Result, State
+from cells.timeline import Timeline
 
 
 def in_segments(
-    run: Callable[[Job], Result], twin: Callable[[Job], Result], job: Job, axis: int, reverse: bool
+    run: Callable[[Job], Result], twin: Callable[[Job], Result], time: Timeline, job: Job
 ) -> Result:
-    """`run(job)`, for a job with time along `axis`. `twin` is the same under ordinary autodiff.
+    """`run(job)`. `twin` is the same function under ordinary autodiff.
 
     Segments are cut from the caller's layout and written back in place. `jax.checkpoint` would need
     whole time-major copies of the input, the output and their gradients.
     """
-    steps = job.x.shape[axis]
+    steps = job.x.shape[time.axis]
     size = math.isqrt(steps - 1) + 1
     count = -(-steps // size)
 
     def cut(job: Job, n: Any) -> tuple[Array, Job]:
-        """Segment `n` in running order. The one at the end overlaps its neighbour by dead steps."""
-        own_start = (count - 1 - n if reverse else n) * size
-        start = jnp.minimum(own_start, steps - size)
-        part = job.map_steps(lambda x: lax.dynamic_slice_in_dim(x, start, size, axis))
+        """Segment `n`. The last one overlaps its neighbour, by steps that are made dead."""
+        start = jnp.minimum(n * size, steps - size)
+        part = job.map_steps(lambda x: time.read_span(x, start, size))
         if steps % size == 0:
             return start, part
-        own = start + lax.broadcasted_iota(int, (*part.x.shape[:2], 1), axis) >= own_start
+        k = lax.broadcasted_iota(int, (*part.x.shape[:2], 1), time.axis)
+        own = start + (size - 1 - k if time.reverse else k) >= n * size
         live = own if part.live is None else own & part.live
         return start, part._replace(live=live, keep=None if part.keep is None else part.keep | ~own)
 
     def add_at(whole: Array, start: Array, part: Array) -> Array:
-        total = part + lax.dynamic_slice_in_dim(whole, start, size, axis)
-        return lax.dynamic_update_slice_in_dim(whole, total, start, axis)
+        return time.write_span(whole, start, part + time.read_span(whole, start, size))
 
     def forward(job: Job) -> tuple[Result, State]:
         def segment(carry: Result, n: Array) -> tuple[Result, State]:
@@ -46,7 +46,7 @@ def in_segments(
             new_outputs, new_state = run(part._replace(state=state))
             return (add_at(outputs, start, new_outputs), new_state), state
 
-        outputs = jnp.zeros_like(job.x, shape=(*job.x.shape[:2], job.state[0].shape[1]))
+        outputs = time.blank(job.state[0], steps, job.state[0].shape[1], job.x.dtype)
         return lax.scan(segment, (outputs, job.state), jnp.arange(count))
 
     def backward(job: Job, states: State, cotangents: Result) -> Gradients:
@@ -55,7 +55,7 @@ def in_segments(
             start, part = cut(job, n)
             arrays, rest = part._replace(state=state).split()
             _, pull = jax.vjp(lambda *arrays: run(Job(*arrays, *rest)), *arrays)
-            d_outputs = lax.dynamic_slice_in_dim(cotangents[0], start, size, axis)
+            d_outputs = time.read_span(cotangents[0], start, size)
             more, d_part, d_state = pull((d_outputs, d_state))
             d_weights = jax.tree.map(jnp.add, d_weights, more)
             return (d_weights, add_at(d_x, start, d_part), d_state), None

@@ -5,7 +5,7 @@ The kernel's modules import Pallas, which is slow, so they load only when it is 
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from cells import equations
 from cells.cell import Cell
 from cells.job import Job, Result
 from cells.placement import is_spread
+from cells.timeline import Timeline
 
 UNITS = 64  # Hidden units a block.
 LANES = 16  # Sequences a cluster.
@@ -24,10 +25,10 @@ OLDEST_JAX = 0, 11, 2
 LOWERED_JAX_VERSIONS = ("0.11.2", "0.12.2")  # CI lowers the kernels on each of these.
 
 
-def run(cell: Cell, job: Job) -> Result:
+def run(cell: Cell, time: Timeline, job: Job) -> Result:
     from cells.hopper import passes
 
-    return passes.run(cell, job)
+    return time.in_running_order(partial(passes.run, cell), job)
 
 
 def obstacle(dtype: Any, width: int, drops_state: bool) -> str | None:

@@ -9,6 +9,7 @@ import numpy as np
 from cells import hopper, xla
 from cells.cell import Cell
 from cells.job import Job, RecurrentWeights, weight_shapes
+from cells.timeline import Timeline
 
 TOLERANCE = 2e-2  # Relative, in norm: a few roundings to bfloat16's eight bits.
 
@@ -34,7 +35,7 @@ def compare_with_xla(cell: Cell, dtype: Any, width: int, steps: int = 7, batch: 
     )
 
     def evaluate(run: Any, arrays: Any, flags: Any, cotangents: Any) -> list[Any]:
-        result, pull = jax.vjp(lambda *arrays: run(cell, Job(*arrays, *flags)), *arrays)
+        result, pull = jax.vjp(lambda *arrays: run(cell, Timeline(), Job(*arrays, *flags)), *arrays)
         return jax.tree.leaves((result, pull(cotangents)))
 
     got, expected = (

@@ -16,9 +16,10 @@ from jax.interpreters import ad
 from jaxtyping import Array
 
 from cells.activations import activate
-from cells.backward import gate_order, step_pullback
+from cells.backward import step_pullback
 from cells.cell import Cell, Memory
 from cells.hopper import LANES, UNITS, tiles
+from cells.hopper.layout import gate_order
 from cells.hopper.mailbox import MAILBOX, close_mailbox, open_mailbox, receive, send
 from cells.hopper.tiles import F32, Ref, matmul, read, read_flags, smem, tile
 from cells.masking import advance, select, zero_unless

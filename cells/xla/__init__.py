@@ -6,15 +6,16 @@ from cells import reference
 from cells.cell import Cell
 from cells.derivatives import differentiable
 from cells.job import Job, Result
+from cells.timeline import Timeline
 from cells.xla.passes import backward, forward
 from cells.xla.tuning import Tuning, tune
 
 
-def run(cell: Cell, job: Job, tuning: Tuning | None = None) -> Result:
-    tuning = tuning or tune(job)
+def run(cell: Cell, time: Timeline, job: Job, tuning: Tuning | None = None) -> Result:
+    tuning = tuning or tune(job, time)
     return differentiable(
-        lambda job: forward(cell, tuning, job, save=False)[0],
-        partial(forward, cell, tuning, save=True),
-        partial(backward, cell, tuning),
-        twin=partial(reference.run, cell),
+        lambda job: forward(cell, time, tuning, job, save=False)[0],
+        partial(forward, cell, time, tuning, save=True),
+        partial(backward, cell, time, tuning),
+        twin=partial(reference.run, cell, time),
     )(job)

@@ -1,6 +1,7 @@
 """The forward and backward passes over a sequence.
 
-A step does only what depends on the step before it. All other products are made a chunk at a time.
+A step does only what depends on the step before it. All other products are made a chunk at a time,
+straight from and into the caller's layout.
 """
 
 from itertools import groupby
@@ -9,27 +10,32 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from cells.activations import TANH_SCALE, from_tanh
-from cells.backward import gate_groups, product_gradients, step_pullback
+from cells.backward import gradient_groups, product_gradients, step_pullback
 from cells.cell import Cell, Memory, by_gate, join
 from cells.job import Gradients, Job, Result, State
 from cells.masking import advance, zero_unless
 from cells.precision import matmul, product
-from cells.xla.loops import blank, over_chunks, over_steps, read, read_chunk, read_columns, write
+from cells.timeline import Timeline
+from cells.xla.loops import over_chunks, over_steps
 from cells.xla.tuning import Tuning
+
+SAVED = Timeline()  # Only single steps read the saved gates and memories, so time comes first.
 
 
 class Residuals(NamedTuple):
-    hs: Float[Array, "T+1 B H"]  # The given `h`, then the one after each step.
+    hs: Array  # After each step, dead ones too, laid out like `x`.
     memories: Memory  # As each step's `update` saw them.
     runs: list[Array]  # Each run of gates, after its tanh.
 
 
-def forward(cell: Cell, tuning: Tuning, job: Job, *, save: bool) -> tuple[Result, Residuals]:
-    (steps, batch, _), h = job.x.shape, job.state[0]
-    width, runs = h.shape[1], _runs(cell)
+def forward(
+    cell: Cell, time: Timeline, tuning: Tuning, job: Job, *, save: bool
+) -> tuple[Result, Residuals]:
+    steps, h, runs = job.x.shape[time.axis], job.state[0], _runs(cell)
+    batch, width = h.shape
     times_u = _multiplier(job.weights.recurrent, tuning.dtype, tuning.weights_first[0])
 
     def squash(run: tuple[int, ...], xw: Array, k: Any, su: Array) -> Array:
@@ -37,7 +43,7 @@ def forward(cell: Cell, tuning: Tuning, job: Job, *, save: bool) -> tuple[Result
         size, head = len(run) * width, run[0]
         total = jnp.broadcast_to(job.weights.bias[head * width :][:size], (batch, size))
         if head in cell.inputs:
-            total += read_columns(xw, k, cell.inputs.index(head) * width, size)
+            total += time.read_columns(xw, k, cell.inputs.index(head) * width, size)
         if head in cell.recurrent:
             total += su[:, cell.recurrent.index(head) * width :][:, :size]
         if cell.gates[head] is None:
@@ -46,8 +52,7 @@ def forward(cell: Cell, tuning: Tuning, job: Job, *, save: bool) -> tuple[Result
         return jnp.tanh(total * scale)
 
     def chunk(start: Any, first: Any, carry: Any) -> Any:
-        x = read_chunk(job.x, start, tuning.chunk)
-        xw = matmul(x, job.weights.input, tuning.dtype)
+        xw = matmul(_chunk(job, time, start, tuning).x, job.weights.input, tuning.dtype)
 
         def step(k: Any, carry: Any) -> Any:
             def update(state: State) -> tuple[State, Any]:
@@ -63,58 +68,68 @@ def forward(cell: Cell, tuning: Tuning, job: Job, *, save: bool) -> tuple[Result
                 return (h, new_memory), (memory, squashed) if save else ((), [])
 
             (state, hs, saved), t = carry, start + k
-            state, new = advance(update, state, cell.initial_state, *read((job.live, job.keep), t))
-            return state, write(hs, t + 1, state[0]), write(saved, t, new)
+            live, keep = time.read((job.live, job.keep), t)
+            state, new = advance(update, state, cell.initial_state, live, keep)
+            output = state[0] if save else zero_unless(live, state[0])
+            return state, time.write(hs, t, output), SAVED.write(saved, t, new)
 
         return over_steps(step, first, tuning, carry, reverse=False)
 
-    hs = write(blank(h, (steps + 1, batch, width), tuning.dtype), 0, h)
     saved: Any = (), []
     if save:
-        memories = jax.tree.map(lambda m: blank(m, (steps, *m.shape)), job.state[1])
-        saved = memories, [blank(h, (steps, batch, len(run) * width)) for run in runs]
-    state, hs, saved = over_chunks(
-        chunk, steps, tuning.chunk, (job.state, hs, saved), reverse=False
-    )
-    return (hs[1:].astype(job.x.dtype), state), Residuals(hs, *saved)
+        memories = jax.tree.map(lambda m: SAVED.blank(m, steps, width), job.state[1])
+        saved = memories, [SAVED.blank(h, steps, len(run) * width) for run in runs]
+    carry = job.state, time.blank(h, steps, width, tuning.dtype), saved
+    state, hs, saved = over_chunks(chunk, steps, tuning.chunk, carry, reverse=False)
+    outputs = zero_unless(job.live, hs) if save else hs
+    return (outputs.astype(job.x.dtype), state), Residuals(hs, *saved)
 
 
-def backward(cell: Cell, tuning: Tuning, job: Job, saved: Residuals, cotangents: Any) -> Gradients:
-    (steps, batch, _), (d_hs, d_state) = job.x.shape, cotangents
-    width, groups = d_hs.shape[2], gate_groups(cell)
+def backward(
+    cell: Cell, time: Timeline, tuning: Tuning, job: Job, saved: Residuals, cotangents: Result
+) -> Gradients:
+    steps, h, (d_hs, d_state) = job.x.shape[time.axis], job.state[0], cotangents
+    width, groups = h.shape[1], gradient_groups(cell)
     times_u_transposed = _multiplier(job.weights.recurrent.T, tuning.dtype, tuning.weights_first[1])
 
     def chunk(start: Any, first: Any, carry: Any) -> Any:
         def step(k: Any, carry: Any) -> Any:
             ((d_h, d_memory), d_totals), t = carry, start + k
-            memory, d_output, live, keep = read((saved.memories, d_hs, job.live, job.keep), t)
+            d_output, live, keep = time.read((d_hs, job.live, job.keep), t)
             gates = [
-                from_tanh(cell.gates[j], read_columns(squashed, t, place * width, width))
+                from_tanh(cell.gates[j], SAVED.read_columns(squashed, t, place * width, width))
                 for run, squashed in zip(_runs(cell), saved.runs, strict=True)
                 for place, j in enumerate(run)
             ]
-            pull = step_pullback(cell, memory, gates, live, keep)
-            (d_h, d_memory), d_gates = pull(d_h + d_output, d_memory)
-            joined = [join([d_gates[j] for j in group]) for group in groups]
-            d_h += zero_unless(keep, job.scaled(times_u_transposed(joined[0])))
-            return (d_h, d_memory), write(d_totals, k, joined)
+            pull = step_pullback(cell, SAVED.read(saved.memories, t), gates, live, keep)
+            (d_h, d_memory), d_gates = pull(d_h + zero_unless(live, d_output), d_memory)
+            joined = {group: join([d_gates[j] for j in group]) for group in groups}
+            d_h += zero_unless(keep, job.scaled(times_u_transposed(joined[cell.recurrent])))
+            return (d_h, d_memory), time.write(d_totals, k, joined)
 
         d_state, d_totals, d_weights, d_x = carry
         d_state, d_totals = over_steps(step, first, tuning, (d_state, d_totals), reverse=True)
-        more, d_chunk = product_gradients(
-            cell,
-            job.map_steps(lambda x: read_chunk(x, start, tuning.chunk)),
-            read_chunk(saved.hs, start, tuning.chunk),
-            dict(zip(groups, d_totals, strict=True)),
-            tuning.dtype,
-        )
-        return d_state, d_totals, jax.tree.map(jnp.add, d_weights, more), write(d_x, start, d_chunk)
+        h_first = jnp.where(start == 0, h, time.read(saved.hs, jnp.maximum(start - 1, 0)))
+        h_before = time.delay(time.read_span(saved.hs, start, tuning.chunk), h_first)
+        if job.h_scale is not None:
+            h_before *= jnp.expand_dims(job.h_scale, time.axis)
+        part = _chunk(job, time, start, tuning)
+        more, d_part = product_gradients(cell, part, h_before, d_totals, tuning.dtype)
+        d_weights = jax.tree.map(jnp.add, d_weights, more)
+        return d_state, d_totals, d_weights, time.write_span(d_x, start, d_part)
 
-    # The chunk that overlaps runs first, so the rows that it skips still hold these zeros.
-    d_totals = [blank(d_hs, (tuning.chunk, batch, len(g) * width), tuning.dtype) for g in groups]
+    # The chunk that overlaps runs first, so the steps that it skips still hold these zeros.
+    d_totals = {
+        group: time.blank(h, tuning.chunk, len(group) * width, tuning.dtype) for group in groups
+    }
     carry = d_state, d_totals, *jax.tree.map(jnp.zeros_like, (job.weights, job.x))
     d_state, _, d_weights, d_x = over_chunks(chunk, steps, tuning.chunk, carry, reverse=True)
     return d_weights, d_x, d_state
+
+
+def _chunk(job: Job, time: Timeline, start: Any, tuning: Tuning) -> Job:
+    part = job.map_steps(lambda x: time.read_span(x, start, tuning.chunk))
+    return part._replace(x=zero_unless(part.live, part.x))
 
 
 def _runs(cell: Cell) -> list[tuple[int, ...]]:

@@ -7,6 +7,7 @@ import jax
 
 from cells.job import Job
 from cells.precision import operand_dtype
+from cells.timeline import Timeline
 
 CHUNK_BYTES = 2 << 20
 CHUNK_ROWS = 1024
@@ -29,8 +30,8 @@ class Tuning:
     weights_first: tuple[bool, bool] = False, False
 
 
-def tune(job: Job) -> Tuning:
-    steps, batch, _ = job.x.shape
+def tune(job: Job, time: Timeline) -> Tuning:
+    steps, batch = job.x.shape[time.axis], len(job.state[0])
     dtype = operand_dtype(job.x)
     if jax.default_backend() != "cpu":
         # Launches dominate, so make few large products and let XLA fuse across steps.

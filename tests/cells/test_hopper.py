@@ -13,8 +13,8 @@ from recurrent_oracle import CELLS, assert_close, make, normal, random_like, ran
 import cells
 from cells import hopper
 from cells.activations import activate
-from cells.backward import gate_order
 from cells.hopper import comparison, passes
+from cells.hopper.layout import gate_order
 
 new_enough = pytest.mark.skipif(
     jax.__version_info__ < hopper.OLDEST_JAX, reason="the Hopper kernels need JAX 0.11.2"

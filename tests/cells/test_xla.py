@@ -9,16 +9,19 @@ from recurrent_oracle import OPTIMISED, assert_close, make, normal, random_like
 
 from cells import reference, xla
 from cells.job import Job, initial_state
+from cells.timeline import Timeline
 from cells.xla.tuning import Tuning
 
 F32 = jnp.dtype("float32")
 
 
-def random_job(layer, steps, batch):
+def random_job(layer, time, steps=10, batch=2):
     weights, live = layer.weights[0], normal(steps, batch, 1) < 1
     state = random_like(initial_state(layer.cell, weights, (batch,), F32))
     keep = ~live | (normal(steps, batch, 1, seed=3) < 1)
-    return Job(weights, live * normal(steps, batch, 3), state, live, keep, state[0] ** 2)
+    x = jnp.where(live, normal(steps, batch, 3), jnp.nan)
+    job = Job(weights, x, state, live, keep, state[0] ** 2)
+    return job.map_steps(lambda a: a.swapaxes(0, time.axis))
 
 
 def evaluate(run, job):
@@ -31,20 +34,20 @@ def evaluate(run, job):
 
 
 @pytest.mark.parametrize(
-    ("kind", "tuning", "tolerance"),
+    ("kind", "time", "tuning", "tolerance"),
     [
-        ("lstm", Tuning(F32, chunk=4, weights_first=(True, True)), 2e-5),
-        ("gru", Tuning(F32, chunk=3), 2e-5),
-        ("scattered", Tuning(F32, chunk=5), 2e-5),
-        ("gru", Tuning(jnp.dtype("bfloat16"), chunk=10, unroll=8), 5e-2),
+        ("lstm", Timeline(1, reverse=True), Tuning(F32, chunk=4, weights_first=(True, True)), 2e-5),
+        ("gru", Timeline(1), Tuning(F32, chunk=3), 2e-5),
+        ("scattered", Timeline(0, reverse=True), Tuning(F32, chunk=5), 2e-5),
+        ("gru", Timeline(0), Tuning(jnp.dtype("bfloat16"), chunk=10, unroll=8), 5e-2),
     ],
     ids=["overlapping chunks", "one step left over", "even chunks", "accelerator"],
 )
-def test_no_tuning_changes_the_result(kind, tuning, tolerance):
+def test_no_tuning_changes_the_result(kind, time, tuning, tolerance):
     layer = make(kind)
-    job = random_job(layer, 10, 2)
-    got = evaluate(partial(xla.run, layer.cell, tuning=tuning), job)
-    assert_close(got, evaluate(partial(reference.run, layer.cell), job), tolerance)
+    job = random_job(layer, time)
+    got = evaluate(partial(xla.run, layer.cell, time, tuning=tuning), job)
+    assert_close(got, evaluate(partial(reference.run, layer.cell, time), job), tolerance)
 
 
 def test_inference_saves_no_residuals():
