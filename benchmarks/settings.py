@@ -1,8 +1,11 @@
 """Time each setting of the recurrent layers beside the same cell written as a plain scan.
 
 Also a user's cell beside the built-in LSTM, and `remat`. All are forward with backward.
+
+usage: python benchmarks/settings.py [settings cells long_sequence]
 """
 
+import sys
 from functools import partial
 
 import jax
@@ -13,7 +16,8 @@ from timing import compiled, in_turns, print_header, print_machine, print_row
 
 import nnlib as nn
 
-SHAPES = (200, 4, 48), (100, 32, 128), (40, 24, 400)
+SHAPES = (200, 4, 48), (100, 32, 128), (30, 24, 400)
+COLUMNS = [", ".join(map(str, shape)) for shape in SHAPES]
 
 
 def plain_scan(layer, x, key=None, reset=None):
@@ -89,15 +93,13 @@ def print_ratios(name, pair):
     ratios = []
     for steps, batch, width in SHAPES:
         x = normal(batch, steps, width)
-        seconds = in_turns({i: program(*each, x) for i, each in enumerate(pair(width))})
+        seconds = in_turns({i: program(*each, x) for i, each in enumerate(pair(width))}, 3)
         ratios.append(f"{seconds[0] / seconds[1]:.2f}x")
     print_row(name, *ratios)
 
 
-def main():
-    print_machine()
-    columns = [", ".join(map(str, shape)) for shape in SHAPES]
-    print_header("Speed-up over a plain scan at T, B, H", *columns)
+def settings():
+    print_header("Speed-up over a plain scan at T, B, H", *COLUMNS)
     for kind, options in [
         (nn.RNN, {}),
         (nn.LSTM, {"reverse": True}),
@@ -115,8 +117,9 @@ def main():
 
         print_ratios(", ".join([kind.__name__, *(f"`{k}={v}`" for k, v in options.items())]), pair)
 
-    print()
-    print_header("Time over the built-in LSTM's at T, B, H", *columns)
+
+def cells():
+    print_header("Time over the built-in LSTM's at T, B, H", *COLUMNS)
     for name, cell in {
         "The LSTM as a user's cell": nn.Cell(
             lstm_by_a_user, ("sigmoid", "sigmoid", "tanh", "sigmoid")
@@ -131,16 +134,22 @@ def main():
 
         print_ratios(name, pair)
 
+
+def long_sequence():
     x, programs = normal(8, 65_536, 256), {}
     for remat in (False, True):
         layer, apply = nnlib_layer("lstm", x, remat=remat)
         programs[remat] = compiled(with_backward(apply), layer, x, x)
-    seconds = in_turns({remat: each.run for remat, each in programs.items()}, rounds=1)
-    print()
+    seconds = in_turns(
+        {remat: each.run for remat, each in programs.items()}, rounds=1, warm_up=False
+    )
     print_header("LSTM at 65536, 8, 256", "Seconds", "Scratch MB")
     for remat, each in programs.items():
         print_row(f"`{remat=}`", f"{seconds[remat]:.1f}", f"{each.scratch_bytes / 1e6:.0f}")
 
 
 if __name__ == "__main__":
-    main()
+    print_machine()
+    for table in sys.argv[1:] or ["settings", "cells", "long_sequence"]:
+        globals()[table]()
+        print()

@@ -26,10 +26,12 @@ def compiled(function, *args) -> Compiled:
     return Compiled(lambda: jitted(*args), seconds, scratch)
 
 
-def in_turns(contenders: dict[str, Callable], rounds=5, turn_seconds=0.04) -> dict[str, float]:
+def in_turns(
+    contenders: dict[str, Callable], rounds=5, turn_seconds=0.04, warm_up=True
+) -> dict[str, float]:
     """Each contender's seconds a call: the median of its turns' medians, after a warm-up."""
     turns = {name: [] for name in contenders}
-    for run in contenders.values():
+    for run in contenders.values() if warm_up else ():
         jax.block_until_ready(run())
     for _ in range(rounds):
         for name, run in contenders.items():

@@ -35,7 +35,7 @@ def forward(
     cell: Cell, time: Timeline, tuning: Tuning, job: Job, *, save: bool
 ) -> tuple[Result, Residuals]:
     steps, h, runs = job.x.shape[time.axis], job.state[0], _runs(cell)
-    batch, width = h.shape
+    (batch, width), local = h.shape, time._replace(axis=0)
     times_u = _multiplier(job.weights.recurrent, tuning.dtype, tuning.weights_first[0])
 
     def squash(run: tuple[int, ...], xw: Array, k: Any, su: Array) -> Array:
@@ -43,7 +43,7 @@ def forward(
         size, head = len(run) * width, run[0]
         total = jnp.broadcast_to(job.weights.bias[head * width :][:size], (batch, size))
         if head in cell.inputs:
-            total += time.read_columns(xw, k, cell.inputs.index(head) * width, size)
+            total += local.read_columns(xw, k, cell.inputs.index(head) * width, size)
         if head in cell.recurrent:
             total += su[:, cell.recurrent.index(head) * width :][:, :size]
         if cell.gates[head] is None:
@@ -89,7 +89,7 @@ def backward(
     cell: Cell, time: Timeline, tuning: Tuning, job: Job, saved: Residuals, cotangents: Result
 ) -> Gradients:
     steps, h, (d_hs, d_state) = job.x.shape[time.axis], job.state[0], cotangents
-    width, groups = h.shape[1], gradient_groups(cell)
+    width, groups, local = h.shape[1], gradient_groups(cell), time._replace(axis=0)
     times_u_transposed = _multiplier(job.weights.recurrent.T, tuning.dtype, tuning.weights_first[1])
 
     def chunk(start: Any, first: Any, carry: Any) -> Any:
@@ -105,22 +105,25 @@ def backward(
             (d_h, d_memory), d_gates = pull(d_h + zero_unless(live, d_output), d_memory)
             joined = {group: join([d_gates[j] for j in group]) for group in groups}
             d_h += zero_unless(keep, job.scaled(times_u_transposed(joined[cell.recurrent])))
-            return (d_h, d_memory), time.write(d_totals, k, joined)
+            return (d_h, d_memory), local.write(d_totals, k, joined)
 
         d_state, d_totals, d_weights, d_x = carry
         d_state, d_totals = over_steps(step, first, tuning, (d_state, d_totals), reverse=True)
         h_first = jnp.where(start == 0, h, time.read(saved.hs, jnp.maximum(start - 1, 0)))
-        h_before = time.delay(time.read_span(saved.hs, start, tuning.chunk), h_first)
-        if job.h_scale is not None:
-            h_before *= jnp.expand_dims(job.h_scale, time.axis)
-        part = _chunk(job, time, start, tuning)
+        hs = time.read_span(saved.hs, start, tuning.chunk).swapaxes(0, time.axis)
+        part, h_before = _chunk(job, time, start, tuning), job.scaled(local.delay(hs, h_first))
         more, d_part = product_gradients(cell, part, h_before, d_totals, tuning.dtype)
         d_weights = jax.tree.map(jnp.add, d_weights, more)
-        return d_state, d_totals, d_weights, time.write_span(d_x, start, d_part)
+        return (
+            d_state,
+            d_totals,
+            d_weights,
+            time.write_span(d_x, start, d_part.swapaxes(0, time.axis)),
+        )
 
     # The chunk that overlaps runs first, so the steps that it skips still hold these zeros.
     d_totals = {
-        group: time.blank(h, tuning.chunk, len(group) * width, tuning.dtype) for group in groups
+        group: local.blank(h, tuning.chunk, len(group) * width, tuning.dtype) for group in groups
     }
     carry = d_state, d_totals, *jax.tree.map(jnp.zeros_like, (job.weights, job.x))
     d_state, _, d_weights, d_x = over_chunks(chunk, steps, tuning.chunk, carry, reverse=True)
@@ -128,7 +131,8 @@ def backward(
 
 
 def _chunk(job: Job, time: Timeline, start: Any, tuning: Tuning) -> Job:
-    part = job.map_steps(lambda x: time.read_span(x, start, tuning.chunk))
+    """With time first, so that each step's share of a product is contiguous."""
+    part = job.map_steps(lambda x: time.read_span(x, start, tuning.chunk).swapaxes(0, time.axis))
     return part._replace(x=zero_unless(part.live, part.x))
 
 

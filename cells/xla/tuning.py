@@ -39,8 +39,10 @@ def tune(job: Job, time: Timeline) -> Tuning:
 
     # Large temporaries are page-faulted afresh on every call, but a product needs enough rows.
     rows = max(CHUNK_ROWS, CHUNK_BYTES // (job.weights.bias.size * dtype.itemsize))
-    chunks = min(steps, max(1, round(steps * batch / rows)))
     width = len(job.weights.recurrent)
+    # A second chunk halves the chunk's scratch, and costs a copy of the weights' gradients.
+    fewest = 2 if steps * batch >= max(4 * width, CHUNK_ROWS // 2) else 1
+    chunks = min(steps, max(fewest, round(steps * batch / rows)))
     repacking_hurts = width >= 256 and batch >= 6
     # The backward pass would otherwise transpose `u`, which a few thin steps do not repay.
     transposing_hurts = width >= 512 or batch == 1
