@@ -38,7 +38,7 @@ def measure(kind, x, backward, backend):
     }
     dtypes = [torch.float32] if x.dtype == jnp.float32 else [torch.bfloat16, torch.float16]
     rivals = {dtype: peers.torch_layer(kind, x, backward, dtype) for dtype in dtypes}
-    seconds = in_turns({name: program.run for name, program in programs.items()} | rivals)
+    seconds = in_turns({name: program.run for name, program in programs.items()} | rivals, rounds=3)
     seconds["PyTorch"] = min(seconds.pop(dtype) for dtype in dtypes)
     return seconds, programs
 

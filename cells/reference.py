@@ -36,6 +36,10 @@ def scan(cell: Cell, job: Job, zoneout: float = 0.0) -> Result:
 
     xw = matmul(job.x, job.weights.input, operand_dtype(job.x))
     stay = None if job.key is None else _draw_zoneout(zoneout, job)
+    if job.weights.gain is not None or job.weights.peephole is not None:
+        # These have so many intermediate values that recomputing them beats storing them.
+        policy = jax.checkpoint_policies.dots_saveable
+        step = jax.checkpoint(step, prevent_cse=False, policy=policy)
     state, hs = lax.scan(step, job.state, (xw, job.live, job.keep, stay))
     return hs.astype(job.x.dtype), state
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Integer, Num
 from nnlib.ops import checks, simplex
 from nnlib.ops.dispatch import operator
 from nnlib.ops.indexing import Index, Set, as_mask, beside, bounded, positions, take_beside
-from nnlib.ops.numerics import magnitude, peak, positive_part, subtract_both, widen, with_gradient
+from nnlib.ops.numerics import magnitude, peak, positive_part, widen, with_gradient
 
 Vector = Float[Array, "*#batch n"]
 Scalar = Float[Array, "*#batch"]
@@ -113,9 +113,10 @@ def pickneglogsoftmax(x: Vector, index: Label) -> Scalar:
 
 
 def _cross_entropy_parts(x: Array, label: Array) -> tuple[Array, Array, Array]:
-    top = widen(peak(x)[..., 0])
-    log_total = jnp.log(jnp.sum(jnp.exp(x - top[..., None]), -1))
-    return log_total - (take_beside(x, label, -1)[..., 0] - top), top, log_total
+    top = widen(peak(x))
+    weights = jnp.exp(x - top)
+    total = jnp.sum(weights, -1, keepdims=True)
+    return (jnp.log(total) - (take_beside(x, label, -1) - top))[..., 0], weights, total
 
 
 @jax.custom_jvp
@@ -126,9 +127,9 @@ def _cross_entropy(x: Array, label: Array) -> Array:
 @_cross_entropy.defjvp
 def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, label = primals
-    loss, top, log_total = _cross_entropy_parts(x, label)
-    # Recomputing p and comparing positions makes the gradient one fused pass, with no scatter.
-    p = jnp.exp(subtract_both(x, top[..., None], log_total[..., None]))
+    loss, weights, total = _cross_entropy_parts(x, label)
+    # Comparing positions makes the gradient one pass over the weights, in place, with no scatter.
+    p = weights * (1 / total)
     return loss, jnp.sum(jnp.where(positions(x, -1) == label, p - 1, p) * tangents[0], -1)
 
 

@@ -97,10 +97,10 @@ def _rmsprop(
 ) -> StateProgram:
     def rmsprop(s: Any) -> None:
         s.nu = s.weight * (s.gradient * s.gradient) + s.decay * s.nu
-        variance = s.nu / s.correction if bias_correction else s.nu
+        variance = s.nu * s.correction if bias_correction else s.nu
         if centered:
             s.mu = s.weight * s.gradient + s.decay * s.mu
-            mean = s.mu / s.correction if bias_correction else s.mu
+            mean = s.mu * s.correction if bias_correction else s.mu
             # Rounding can take the variance of a steady gradient below zero.
             variance = jnp.maximum(variance - mean * mean, 0)
         scale = jnp.sqrt(variance + s.eps) if eps_in_sqrt else jnp.sqrt(variance) + s.eps
@@ -127,7 +127,9 @@ def adam(
     update = -learning_rate * (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
     """
     slots = _adam_slots(learning_rate, b1, b2, eps, eps_root, nesterov)
-    return transformation(_adam(nesterov, decays=False), slots, storage={"mu": mu_dtype})
+    return transformation(
+        _adam(nesterov, "eps_root" in slots, decays=False), slots, storage={"mu": mu_dtype}
+    )
 
 
 def adamw(
@@ -148,7 +150,7 @@ def adamw(
     """
     slots = _adam_slots(learning_rate, b1, b2, eps, eps_root, nesterov)
     return transformation(
-        _adam(nesterov, decays=True),
+        _adam(nesterov, "eps_root" in slots, decays=True),
         {**slots, "weight_decay": weight_decay},
         storage={"mu": mu_dtype},
         masks=None if mask is None else {"weight_decay": mask},
@@ -156,15 +158,16 @@ def adamw(
 
 
 @functools.cache
-def _adam(nesterov: bool, decays: bool) -> StateProgram:
+def _adam(nesterov: bool, eps_root: bool, decays: bool) -> StateProgram:
     def adam(s: Any) -> None:
         s.mu = s.weight1 * s.gradient + s.b1 * s.mu
         s.nu = s.weight2 * (s.gradient * s.gradient) + s.b2 * s.nu
         if nesterov:
-            mean = s.b1 * (s.mu / s.next_correction1) + s.weight1 * (s.gradient / s.correction1)
+            mean = s.b1 * (s.mu * s.next_correction1) + s.weight1 * (s.gradient * s.correction1)
         else:
-            mean = s.mu / s.correction1
-        direction = mean / (jnp.sqrt(s.nu / s.correction2 + s.eps_root) + s.eps)
+            mean = s.mu * s.correction1
+        square = s.nu * s.correction2
+        direction = mean / (jnp.sqrt(square + s.eps_root if eps_root else square) + s.eps)
         if decays:
             direction = direction + s.weight_decay * s.parameter
         s.update = -s.learning_rate * direction
@@ -177,7 +180,9 @@ def _adam_slots(
     learning_rate: Setting, b1: Any, b2: Any, eps: Any, eps_root: Any, nesterov: bool
 ) -> dict[str, Setting]:
     _check_decays("Adam", may_be_one=False, b1=b1, b2=b2)
-    slots = {"learning_rate": learning_rate, "eps": eps, "eps_root": eps_root}
+    slots = {"learning_rate": learning_rate, "eps": eps}
+    if not isinstance(eps_root, int | float) or eps_root:
+        slots["eps_root"] = eps_root  # The compiler cannot drop a fenced addition of zero.
     # 1 - b is a slot of its own because Python works it out in double precision.
     slots |= {"mu": 0.0, "b1": b1, "weight1": 1 - b1, "correction1": _correction(b1)}
     slots |= {"nu": 0.0, "b2": b2, "weight2": 1 - b2, "correction2": _correction(b2)}
@@ -194,8 +199,11 @@ def _momentum_slots(momentum: ArrayLike | None) -> dict[str, Setting]:
 
 
 def _correction(decay: Any, ahead: int = 0) -> Setting:
-    """The total weight that an average, begun at zero, has given to the gradients so far."""
-    return lambda count: 1 - decay ** (count + (1.0 + ahead))
+    """One over the total weight that an average, begun at zero, has given to the gradients so far.
+
+    Dividing each element by that weight instead would make Adam half as slow again.
+    """
+    return lambda count: 1 / (1 - decay ** (count + (1.0 + ahead)))
 
 
 def _check_decays(optimizer: str, *, may_be_one: bool, **decays: Any) -> None:
