@@ -34,12 +34,14 @@ class Residuals(NamedTuple):
 def forward(
     cell: Cell, time: Timeline, tuning: Tuning, job: Job, *, save: bool
 ) -> tuple[Result, Residuals]:
-    steps, h, runs = job.x.shape[time.axis], job.state[0], _runs(cell)
+    # A run that is not saved gets fused into its readers, and XLA then fails to vectorise it.
+    runs = _runs(cell) if save else [(j,) for j in range(len(cell.gates))]
+    steps, h = job.x.shape[time.axis], job.state[0]
     (batch, width), local = h.shape, time._replace(axis=0)
     times_u = _multiplier(job.weights.recurrent, tuning.dtype, tuning.weights_first[0])
 
     def squash(run: tuple[int, ...], xw: Array, k: Any, su: Array) -> Array:
-        """One tanh for a whole run is several times faster on a CPU than one for each gate."""
+        """One tanh serves a whole run, and its result is saved with one write."""
         size, head = len(run) * width, run[0]
         total = jnp.broadcast_to(job.weights.bias[head * width :][:size], (batch, size))
         if head in cell.inputs:
@@ -48,8 +50,8 @@ def forward(
             total += su[:, cell.recurrent.index(head) * width :][:, :size]
         if cell.gates[head] is None:
             return total
-        scale = np.repeat([TANH_SCALE[cell.gates[j]] for j in run], width).astype(total.dtype)
-        return jnp.tanh(total * scale)
+        scales = np.array([TANH_SCALE[cell.gates[j]] for j in run], total.dtype)
+        return jnp.tanh(total * (scales[0] if len(set(scales)) == 1 else scales.repeat(width)))
 
     def chunk(start: Any, first: Any, carry: Any) -> Any:
         xw = matmul(_chunk(job, time, start, tuning).x, job.weights.input, tuning.dtype)
