@@ -6,6 +6,7 @@ WITH ?=
 
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+GPU_TESTS = env JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(BIN)/python -m pytest -q tests/cells -m gpu
 
 .PHONY: demo test test-gpu test-docs lint bench
 
@@ -16,7 +17,8 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-gpu: $(VENV)/.dev
-	JAX_DISABLE_MOST_OPTIMIZATIONS=0 timeout 3000 $(BIN)/python -m pytest -q -m gpu $(ARGS)
+	timeout 3000 $(GPU_TESTS) $(ARGS)
+	timeout 600 compute-sanitizer --error-exitcode 1 $(GPU_TESTS) -k "150 and lstm and bfloat16"
 
 # Runs the notebooks, and every Python block of the README and docs/.
 test-docs: $(VENV)/.dev $(VENV)/.notebooks $(VENV)/.bench

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 import statistics
 import time
 from collections.abc import Callable
@@ -42,7 +41,7 @@ def in_turns(
                 jax.block_until_ready(run())
                 calls.append(time.perf_counter() - start)
             turns[name].append(statistics.median(calls))
-            if re.search("torch|onnx", str(name), re.IGNORECASE):
+            if "torch" in str(name).lower():
                 time.sleep(0.025)  # Its threads spin for a while, and would slow the next turn.
     return {name: statistics.median(times) for name, times in turns.items()}
 

@@ -69,7 +69,8 @@ def streaming():
     }
     # A hundred calls a turn, so that the stopwatch's own cost does not count.
     repeated = {name: lambda f=f: [f() for _ in range(100)][-1] for name, f in contenders.items()}
-    seconds = {name: total / 100 for name, total in in_turns(repeated).items()}
+    last = {"onnxruntime": repeated.pop("onnxruntime")}  # Its threads spin long after a call.
+    seconds = {name: total / 100 for name, total in (in_turns(repeated) | in_turns(last)).items()}
     report("One eager `step` at batch 1, H = 128", seconds)
 
 

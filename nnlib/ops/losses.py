@@ -113,10 +113,10 @@ def pickneglogsoftmax(x: Vector, index: Label) -> Scalar:
 
 
 def _cross_entropy_parts(x: Array, label: Array) -> tuple[Array, Array, Array]:
-    top = widen(peak(x))
-    weights = jnp.exp(x - top)
-    total = jnp.sum(weights, -1, keepdims=True)
-    return (jnp.log(total) - (take_beside(x, label, -1) - top))[..., 0], weights, total
+    top = widen(peak(x)[..., 0])
+    weights = jnp.exp(x - top[..., None])
+    total = jnp.sum(weights, -1)
+    return jnp.log(total) - (take_beside(x, label, -1)[..., 0] - top), weights, total
 
 
 @jax.custom_jvp
@@ -129,7 +129,7 @@ def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, label = primals
     loss, weights, total = _cross_entropy_parts(x, label)
     # Comparing positions makes the gradient one pass over the weights, in place, with no scatter.
-    p = weights * (1 / total)
+    p = weights * (1 / total[..., None])
     return loss, jnp.sum(jnp.where(positions(x, -1) == label, p - 1, p) * tangents[0], -1)
 
 

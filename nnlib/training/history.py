@@ -33,7 +33,7 @@ class History:
         try:
             from matplotlib import pyplot, ticker
         except ImportError as error:
-            raise ImportError("History.plot needs matplotlib: install nnlib[plot].") from error
+            raise ImportError("History.plot needs matplotlib: pip install matplotlib") from error
 
         panels = 1 + len(self.validation)
         figure, (axes,) = pyplot.subplots(

@@ -1,0 +1,29 @@
+"""Draw docs/speed.svg from the first two tables of docs/performance.md."""
+
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+DOCS = Path(__file__).parents[1] / "docs"
+MARKS = {"Flax": "o", "Equinox": "s", "PyTorch": "^"}
+
+page = (DOCS / "performance.md").read_text(encoding="utf-8")
+plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.size": 9})
+figure, axes = plt.subplots(1, 2, figsize=(8, 3.8), sharey=True, layout="constrained")
+for ax, kind in zip(axes, ["LSTM", "GRU"], strict=True):
+    table = page.split(f"### {kind}, forward and backward")[1].split("| Geometric")[0]
+    shapes, _, *columns = zip(
+        *(r[2:-2].split(" | ") for r in table.strip().splitlines()[2:]), strict=True
+    )
+    for (peer, mark), column in zip(MARKS.items(), columns, strict=False):
+        ax.semilogx([float(cell[:-1]) for cell in column], shapes, mark, label=peer, markersize=5)
+    ticks = [1, 2, 4] if kind == "LSTM" else [1, 2, 4, 8, 16, 32]
+    ax.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    ax.minorticks_off()
+    ax.axvline(1, color="black", linewidth=0.8)
+    ax.grid(alpha=0.3)
+    ax.set(title=f"{kind}, forward and backward", xlabel="nnlib's speed over the peer's")
+axes[0].set_ylabel("steps, batch, units")
+axes[0].invert_yaxis()
+axes[1].legend(loc="lower right")
+figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
