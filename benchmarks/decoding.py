@@ -1,15 +1,15 @@
 """The conditional GRU's gradient, beam search and sampling, beside the usual ways to write them.
 
-python -m benchmarks.decoding [--tiny]
+python benchmarks/decoding.py [--tiny]
 """
 
 import sys
 
 import jax
 import jax.numpy as jnp
+from timing import compiled, in_turns, print_header, print_machine, print_row
 
 import nnlib as nn
-from benchmarks.timing import compiled, in_turns, print_header, print_machine, print_row
 
 KEY = jax.random.key(0)
 

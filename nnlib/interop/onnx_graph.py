@@ -13,7 +13,7 @@ def import_onnx() -> Any:
     try:
         import onnx
     except ImportError as error:
-        raise ImportError("ONNX models need the onnx package: pip install 'nnlib[onnx]'") from error
+        raise ImportError("ONNX models need the onnx package: pip install onnx") from error
     return onnx
 
 
