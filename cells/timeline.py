@@ -43,7 +43,8 @@ class Timeline(NamedTuple):
     def delay(self, x: Array, first: Array) -> Array:
         """`x` one step later, with `first` as its step 0."""
         first = jnp.expand_dims(first.astype(x.dtype), self.axis)
-        rest = lax.slice_in_dim(x, *((1, None) if self.reverse else (0, -1)), axis=self.axis)
+        start, stop = (1, None) if self.reverse else (0, -1)
+        rest = lax.slice_in_dim(x, start, stop, axis=self.axis)
         return jnp.concatenate([rest, first] if self.reverse else [first, rest], self.axis)
 
     def blank(self, like: Array, steps: int, width: int, dtype: Any = None) -> Array:

@@ -1,4 +1,4 @@
-"""The manual's code runs. These are slow, so `make test-docs` runs them and `make test` does not."""
+"""The manual's code runs. This is slow, so it is left to `make test-docs`."""
 
 import re
 import runpy

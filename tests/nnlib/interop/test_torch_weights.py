@@ -167,5 +167,5 @@ def test_importing_arrays_needs_no_other_library(monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
     assert isinstance(nn.from_torch(zeros(3), batch_first=True), nn.GRU)
     assert isinstance(nn.from_keras([np.ones((1, 4)), np.ones((1, 4))]), nn.LSTM)
-    with pytest.raises(ImportError, match=r"nnlib\[onnx\]"):
+    with pytest.raises(ImportError, match="pip install onnx"):
         nn.from_onnx(b"")
