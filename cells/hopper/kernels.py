@@ -9,25 +9,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src.pallas.mosaic_gpu import lowering
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.interpreters import ad
 from jaxtyping import Array
 
 from cells.activations import activate
 from cells.backward import step_pullback
 from cells.cell import Cell, Memory
-from cells.hopper import LANES, UNITS, tiles
+from cells.hopper import LANES, UNITS, derived_rules, tiles
 from cells.hopper.layout import gate_order
 from cells.hopper.mailbox import MAILBOX, close_mailbox, open_mailbox, receive, send
 from cells.hopper.tiles import F32, Ref, matmul, read, read_flags, smem, tile
 from cells.masking import advance, select, zero_unless
 
-# A derived backward pass emits `add_any`, which Mosaic cannot lower by itself.
-lowering.register_lowering_rule(ad.add_jaxvals_p, plgpu.LoweringSemantics.Lane)(
-    lambda _, x, y: x + y
-)
+derived_rules.register()
 
 
 def forward(cell: Cell, xw: Array, ut: Array, h0: Array, memory0: Array, flags: Array) -> Any:
