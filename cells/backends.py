@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 from jax import lax
 from jaxtyping import Array
 
-from cells import equations, hopper, reference, xla
+from cells import equations, hopper, native, reference, xla
 from cells.cell import Cell
 from cells.job import Job, RecurrentWeights, Result
 from cells.timeline import Timeline
 
-BACKENDS = ("auto", "reference", "xla", "hopper")
+BACKENDS = ("auto", "reference", "xla", "native", "hopper")
 
 
 class Backend(NamedTuple):
@@ -31,10 +32,11 @@ def choose(
     weights: RecurrentWeights,
     x: Array,
     *,
+    dtype: Any,
     zoneout: float,
     drops_state: bool,
 ) -> Backend:
-    """Resolve "auto", or refuse a requested back end that cannot run this."""
+    """Resolve "auto", or refuse a back end that cannot run this. `dtype` is the state's."""
     if requested not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, but got {requested!r}.")
     if requested == "reference":
@@ -47,14 +49,22 @@ def choose(
         return Backend("reference", "the input is empty")
 
     width = len(weights.recurrent)
-    obstacle = hopper.obstacle(x.dtype, width, drops_state)
-    if requested == "hopper" and obstacle:
-        raise ValueError(f"backend='hopper' cannot run this: {obstacle}.")
+    obstacles: dict[str, Callable[[], str | None]] = {
+        "xla": lambda: None,
+        "native": partial(native.obstacle, cell, x, width, dtype),
+        "hopper": partial(hopper.obstacle, x.dtype, width, drops_state),
+    }
     if requested != "auto":
+        if obstacle := obstacles[requested]():
+            raise ValueError(f"backend={requested!r} cannot run this: {obstacle}.")
         return Backend(requested, "it was asked for")
-    if reason := hopper.missing_device() or obstacle or hopper.doubt(cell, x, width):
-        return Backend("xla", reason)
-    return Backend("hopper", "this is a Hopper GPU, and the kernel agreed with xla on it")
+    if not (reason := hopper.missing_device()):
+        reason = obstacles["hopper"]() or hopper.doubt(cell, x, width)
+        kernel = Backend("hopper", "this is a Hopper GPU, and the kernel agreed with xla on it")
+    elif jax.default_backend() == "cpu":
+        reason = native.doubt(x, width) or obstacles["native"]()
+        kernel = Backend("native", "the device is a CPU")
+    return Backend("xla", reason) if reason else kernel
 
 
 def runner(
@@ -63,6 +73,8 @@ def runner(
     """The function for back end `name`, which "auto" has `chosen` or the caller has asked for."""
     if name == "reference":
         return partial(reference.run, cell, time, zoneout=zoneout)
+    if name == "native":
+        return partial(native.run, cell, time)
     portable, kernel = partial(xla.run, cell, time), partial(hopper.run, cell, time)
     if name == "xla":
         return portable
@@ -77,5 +89,6 @@ def _unsupported_setting(cell: Cell, weights: RecurrentWeights, zoneout: float) 
         "projection": weights.projection is not None,
         "peephole": weights.peephole is not None,
         "reset_after=False": cell == equations.GRU_RESET_BEFORE,
+        "a cell that closes over a traced value": cell.holds_tracer,
     }
     return next((name for name, is_used in used.items() if is_used), None)

@@ -45,6 +45,7 @@ class Cell:
     recurrent: tuple[int, ...]
     initial: float | tuple[float, ...]
     backward: Callable[..., Pullback] | None
+    holds_tracer: bool
 
     def __init__(
         self,
@@ -65,7 +66,7 @@ class Cell:
             initial=_initial_values(initial),
             backward=backward,
         )
-        check_pointwise(update, self.initial, len(gates))
+        vars(self).update(holds_tracer=check_pointwise(update, self.initial, len(gates)))
 
     def __repr__(self) -> str:
         return f"Cell({getattr(self.update, '__name__', 'update')}, gates={self.gates})"

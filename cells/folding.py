@@ -38,9 +38,13 @@ def _result_types(*types: Any, run: Any, tree: Any, batch_axis: int) -> list[Any
 
 
 def _differentiate(primals: Any, tangents: Any, **params: Any) -> Any:
-    return jax.jvp(
-        partial(_expand, **params), list(primals), list(map(ad.instantiate_zeros, tangents))
-    )
+    """Leaves without a tangent stay constants, so that a back end can skip their gradients."""
+    moving = {n: tangent for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+
+    def expand(moved: dict[int, Any]) -> list[Any]:
+        return _expand(*(moved.get(n, primal) for n, primal in enumerate(primals)), **params)
+
+    return jax.jvp(expand, [{n: primals[n] for n in moving}], [moving])
 
 
 def _fold(leaves: Any, axes: Any, **params: Any) -> Any:

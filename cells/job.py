@@ -1,5 +1,6 @@
 """What a back end is given, and what it returns."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +27,15 @@ class RecurrentWeights(NamedTuple):
 State = tuple[Float[Array, "B P"], Memory]
 Result = tuple[Float[Array, "T B P"], State]  # The outputs, and the last state.
 Gradients = tuple[RecurrentWeights, Array, State]
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Wanted:
+    """Which of the costly gradients the caller has asked for."""
+
+    weights: bool = True
+    x: bool = True
 
 
 class Job(NamedTuple):

@@ -17,8 +17,11 @@ MIXING = frozenset(
 MIXING_FAMILIES = ("reduce_", "arg", "scatter", "dynamic_", "slice", "random_")
 
 
-def check_pointwise(update: Callable[..., Any], initial: Any, gates: int) -> None:
-    """Refuse an `update` that mixes units, or does not return `(memory, h)`."""
+def check_pointwise(update: Callable[..., Any], initial: Any, gates: int) -> bool:
+    """Refuse an `update` that mixes units, or does not return `(memory, h)`.
+
+    Returns whether it closes over a value that JAX is tracing, such as a learned constant.
+    """
     memory = jax.tree.map(lambda _: PROBE, initial)
     traced, result = jax.make_jaxpr(update, return_shape=True)(memory, *[PROBE] * gates)
     if culprit := next(_mixing_operations(traced.jaxpr), None):
@@ -31,6 +34,7 @@ def check_pointwise(update: Callable[..., Any], initial: Any, gates: int) -> Non
             f"A Cell's update must return (memory, h), which for gates of shape {PROBE.shape} "
             f"have shapes {needed}, but it returned {got}."
         )
+    return any(isinstance(value, jax.core.Tracer) for value in traced.consts)
 
 
 def _mixing_operations(jaxpr: Jaxpr) -> Iterator[str]:

@@ -65,11 +65,13 @@ def recur(
     live, reset = _flags("mask", mask, x), _flags("reset", reset, x)
 
     drops_state = key is not None and recurrent_dropout > 0
-    choice = backends.choose(backend, cell, weights, x, zoneout=zoneout, drops_state=drops_state)
+    wide = wide_dtype(x, *jax.tree.leaves(state))
+    choice = backends.choose(
+        backend, cell, weights, x, dtype=wide, zoneout=zoneout, drops_state=drops_state
+    )
     run = _Pass(cell, choice.name, backend == "auto", Timeline(time_axis, reverse), zoneout, remat)
 
     def start(weights: Any, x: Array, state: Any, live: Any, reset: Any, key: Any) -> Result:
-        wide = wide_dtype(x, *jax.tree.leaves(state))
         weights, state = jax.tree.map(lambda a: a.astype(wide), (weights, state))
         keep = None if reset is None else kept_steps(live, reset, time_axis, reverse)
         job = Job(weights, x, state, live, keep)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from cells.derivatives import differentiable
-from cells.job import Gradients, Job, Result, State
+from cells.derivatives import differentiable, pull_back
+from cells.job import Gradients, Job, Result, State, Wanted
 from cells.timeline import Timeline
 
 
@@ -49,14 +49,12 @@ def in_segments(
         outputs = time.blank(job.state[0], steps, job.state[0].shape[1], job.x.dtype)
         return lax.scan(segment, (outputs, job.state), jnp.arange(count))
 
-    def backward(job: Job, states: State, cotangents: Result) -> Gradients:
+    def backward(job: Job, states: State, cotangents: Result, _: Wanted) -> Gradients:
         def segment(carry: Gradients, inputs: Any) -> tuple[Gradients, None]:
             (d_weights, d_x, d_state), (n, state) = carry, inputs
             start, part = cut(job, n)
-            arrays, rest = part._replace(state=state).split()
-            _, pull = jax.vjp(lambda *arrays: run(Job(*arrays, *rest)), *arrays)
             d_outputs = time.read_span(cotangents[0], start, size)
-            more, d_part, d_state = pull((d_outputs, d_state))
+            more, d_part, d_state = pull_back(run, part._replace(state=state), (d_outputs, d_state))
             d_weights = jax.tree.map(jnp.add, d_weights, more)
             return (d_weights, add_at(d_x, start, d_part), d_state), None
 

@@ -13,7 +13,7 @@ from cells.cell import Cell, by_gate, join
 from cells.derivatives import differentiable
 from cells.hopper.cuda_only import cuda_only
 from cells.hopper.layout import gate_order, pack, pack_flags, pack_recurrent, unpack
-from cells.job import Gradients, Job, Result
+from cells.job import Gradients, Job, Result, Wanted
 from cells.masking import select
 from cells.precision import matmul
 
@@ -55,7 +55,7 @@ def _forward(cell: Cell, job: Job) -> tuple[Result, Any]:
     return (hs, (h, memory)), (hs, memories, totals)
 
 
-def _backward(cell: Cell, job: Job, residuals: Any, cotangents: Result) -> Gradients:
+def _backward(cell: Cell, job: Job, residuals: Any, cotangents: Result, _: Wanted) -> Gradients:
     (hs, memories, totals), (d_hs, (d_h, d_memory)) = residuals, cotangents
     h0, dtype = job.state[0], job.x.dtype
     d_memories, memory_tree = jax.tree.flatten(d_memory)

@@ -15,7 +15,7 @@ from jaxtyping import Array
 from cells.activations import TANH_SCALE, from_tanh
 from cells.backward import gradient_groups, product_gradients, step_pullback
 from cells.cell import Cell, Memory, by_gate, join
-from cells.job import Gradients, Job, Result, State
+from cells.job import Gradients, Job, Result, State, Wanted
 from cells.masking import advance, zero_unless
 from cells.precision import matmul, product
 from cells.timeline import Timeline
@@ -88,7 +88,13 @@ def forward(
 
 
 def backward(
-    cell: Cell, time: Timeline, tuning: Tuning, job: Job, saved: Residuals, cotangents: Result
+    cell: Cell,
+    time: Timeline,
+    tuning: Tuning,
+    job: Job,
+    saved: Residuals,
+    cotangents: Result,
+    _: Wanted,
 ) -> Gradients:
     steps, h, (d_hs, d_state) = job.x.shape[time.axis], job.state[0], cotangents
     width, groups, local = h.shape[1], gradient_groups(cell), time._replace(axis=0)

@@ -76,7 +76,7 @@ class Stack(Layer):
             mask: `[B, T]`, nonzero at live steps, in place of `lengths`. It may have holes.
             reset: `[B, T]`, nonzero at the first step of each separate sequence in a row.
             key: Turns on dropout and zoneout's noise.
-            backend: "auto", "reference", "xla" or "hopper"; see `backend_for`.
+            backend: "auto", "reference", "xla", "native" or "hopper"; see `backend_for`.
         """
         x, name = self._as_sequences(x), type(self).__name__
         lengths, mask = check_padding(name, x.shape[:-1], lengths, mask, self._time_axis)
@@ -106,7 +106,13 @@ class Stack(Layer):
         drops_state = key is not None and self.recurrent_dropout > 0
         x, weights = self._as_sequences(x), self.weights[0]
         return backends.choose(
-            "auto", self.cell, weights, x, zoneout=self.zoneout, drops_state=drops_state
+            "auto",
+            self.cell,
+            weights,
+            x,
+            dtype=wide_dtype(x),
+            zoneout=self.zoneout,
+            drops_state=drops_state,
         )
 
     def _to_state(self, parts: State) -> Any:

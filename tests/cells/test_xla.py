@@ -5,32 +5,14 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
-from recurrent_oracle import OPTIMISED, assert_close, make, normal, random_like
+from random_jobs import evaluate, random_job
+from recurrent_oracle import assert_close, make
 
 from cells import reference, xla
-from cells.job import Job, initial_state
 from cells.timeline import Timeline
 from cells.xla.tuning import Tuning
 
 F32 = jnp.dtype("float32")
-
-
-def random_job(layer, time, steps=10, batch=2):
-    weights, live = layer.weights[0], normal(steps, batch, 1) < 1
-    state = random_like(initial_state(layer.cell, weights, (batch,), F32))
-    keep = ~live | (normal(steps, batch, 1, seed=3) < 1)
-    x = jnp.where(live, normal(steps, batch, 3), jnp.nan)
-    job = Job(weights, x, state, live, keep, state[0] ** 2)
-    return job.map_steps(lambda a: a.swapaxes(0, time.axis))
-
-
-def evaluate(run, job):
-    def both(job):
-        arrays, rest = job.split()
-        result, pull = jax.vjp(lambda *arrays: run(Job(*arrays, *rest)), *arrays)
-        return run(job), result, pull(random_like(result))
-
-    return jax.jit(both, compiler_options=OPTIMISED)(job)
 
 
 @pytest.mark.parametrize(
@@ -50,9 +32,10 @@ def test_no_tuning_changes_the_result(kind, time, tuning, tolerance):
     assert_close(got, evaluate(partial(reference.run, layer.cell, time), job), tolerance)
 
 
-def test_inference_saves_no_residuals():
+@pytest.mark.parametrize("backend", ["xla", "auto"])
+def test_inference_saves_no_residuals(backend):
     layer, x = make("lstm", 64, 64, time_major=True), jax.ShapeDtypeStruct((4096, 16, 64), F32)
-    compiled = jax.jit(lambda f, x: f(x)).lower(layer, x).compile()
+    compiled = jax.jit(lambda f, x: f(x, backend=backend)).lower(layer, x).compile()
     # Residuals alone would be five times the output. An accelerator projects all steps at once.
     limit = 2 if jax.default_backend() == "cpu" else 6.5
     assert compiled.memory_analysis().temp_size_in_bytes < limit * 4 * x.size

@@ -21,6 +21,7 @@ from recurrent_oracle import (
 
 import nnlib as nn
 
+PORTABLE = "reference", "xla"
 BOTH = {"bidirectional": True}
 LAYERS = {
     "lstm": partial(make, "lstm", layers=2, **BOTH),
@@ -56,7 +57,8 @@ def built(name):
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [(name, "auto") for name in LAYERS] + [(n, "reference") for n in ("gru", "slstm", "scattered")],
+    [(name, "auto") for name in LAYERS]
+    + [(name, backend) for name in ("gru", "slstm", "scattered") for backend in PORTABLE],
 )
 @given(seed=st.integers(0, 2**16), alive=st.sampled_from([0.3, 0.8, 1.0]))
 def test_any_masks_resets_and_state_give_the_loops_values_and_slopes(name, backend, seed, alive):

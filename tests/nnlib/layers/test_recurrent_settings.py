@@ -98,7 +98,7 @@ def test_layer_norm_has_finite_gradients_on_zero_input():
 
 def test_backend_for_names_the_back_end_and_says_why():
     x = normal(2, 3, 3)
-    assert make("lstm").backend_for(x).name == "xla"
+    assert make("lstm", 3, 512).backend_for(x).name == "xla"
     choice = make("lstm", peephole=True).backend_for(x)
     assert str(choice) == "reference: peephole runs only as a plain scan"
 

@@ -47,22 +47,27 @@ def test_vmap_over_inputs_builds_no_weight_gradient_for_each_example():
     assert scratch < 128 * layer.weights[0].input.nbytes / 4
 
 
+@pytest.mark.parametrize("backend", ["auto", "xla"])
 @pytest.mark.parametrize("mapped", ["inputs", "weights"])
-def test_vmap_of_gradients_equals_a_loop(mapped):
+def test_vmap_of_gradients_equals_a_loop(mapped, backend):
     layers, xs = [random_like(make("gru"), seed, 0.5) for seed in range(3)], normal(3, 5, 3)
-    gradient = jax.jit(jax.value_and_grad(loss))
+    each = partial(loss, backend=backend)
+    gradient = jax.jit(jax.value_and_grad(each))
     if mapped == "inputs":
         got = jax.vmap(gradient, (None, 0))(layers[0], xs)
         assert_close(got, stack([gradient(layers[0], x) for x in xs]))
     else:
         expected = stack([gradient(layer, xs[0]) for layer in layers])
         assert_close(jax.vmap(gradient, (0, None))(stack(layers), xs[0]), expected)
-        total = jax.grad(lambda layers: jax.vmap(loss, (0, None))(layers, xs[0]).sum())
+        total = jax.grad(lambda layers: jax.vmap(each, (0, None))(layers, xs[0]).sum())
         assert_close(jax.jit(total)(stack(layers)), expected[1])
 
 
-@pytest.mark.parametrize(("kind", "batch", "remat"), [("lstm", 1, False), ("gru", 2, True)])
-def test_second_derivatives_equal_the_plain_scans(kind, batch, remat):
+@pytest.mark.parametrize(
+    ("kind", "batch", "remat", "backend"),
+    [("lstm", 1, False, "auto"), ("gru", 2, True, "auto"), ("rnn", 2, False, "xla")],
+)
+def test_second_derivatives_equal_the_plain_scans(kind, batch, remat, backend):
     layer, x = make(kind, 2, 2, remat=remat), normal(batch, 3, 2)
     plain = type(layer)(weights=layer.weights)
 
@@ -71,7 +76,7 @@ def test_second_derivatives_equal_the_plain_scans(kind, batch, remat):
         penalty = jax.grad(lambda layer: jnp.sum(jax.grad(f, 1)(layer, x) ** 2))
         return jax.jit(lambda layer: (jax.hessian(f, 1)(layer, x), penalty(layer)))(layer)
 
-    assert_close(both(layer, "auto"), both(plain, "reference"))
+    assert_close(both(layer, backend), both(plain, "reference"))
 
 
 def test_the_reference_back_end_has_forward_mode():
@@ -107,7 +112,7 @@ def test_remat_scratch_grows_as_the_square_root_of_the_length():
 def test_a_precision_set_around_the_call_reaches_the_backward_pass():
     def strict(layer, x):
         with jax.default_matmul_precision("highest"):
-            return loss(layer, x)
+            return loss(layer, x, "xla")
 
     with jax.default_matmul_precision("default"):
         text = jax.jit(jax.grad(strict)).lower(make("lstm"), normal(2, 3, 3)).as_text()
@@ -182,3 +187,16 @@ def test_trains_inside_a_flax_nnx_model():
     errors = [step(model, optimizer) for _ in range(60)]
     assert errors[-1] < errors[0] / 4
     assert (model.gru.weights[0].recurrent[...] != make("gru").weights[0].recurrent).all()
+
+
+@pytest.mark.parametrize("wrap", [partial, jax.jit], ids=["eager", "jit"])
+def test_a_cell_may_close_over_a_learned_number(wrap):
+    weights, x = make("rnn").weights, normal(2, 5, 3)
+
+    def leaky(rate):
+        cell = nn.Cell(lambda memory, new: (memory + rate * (new - memory),) * 2, ("tanh",))
+        return loss(nn.Recurrent(weights=weights, cell=cell), x)
+
+    value, slope = wrap(jax.value_and_grad(leaky))(0.5)
+    assert_close(value, leaky(0.5))
+    assert_close(slope, (leaky(0.51) - leaky(0.49)) / 0.02, 2e-3)

@@ -1,0 +1,55 @@
+"""Where the kernel is used, and that programs which cannot hold it still work."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from recurrent_oracle import assert_close, make, normal
+
+LAYER, X = make("lstm", bidirectional=True), normal(3, 5, 3)
+
+
+def loss(x, backend="auto"):
+    return jnp.sin(LAYER(x, lengths=[5, 0, 2], backend=backend)[0]).sum()
+
+
+EXPECTED = jax.jit(jax.value_and_grad(lambda x: loss(x, "reference")))
+
+
+@pytest.mark.parametrize("function", [loss, jax.grad(loss)], ids=["inference", "gradient"])
+def test_auto_runs_the_kernel_and_no_loop(function):
+    text = jax.jit(function).lower(X).as_text()
+    assert LAYER.backend_for(X).name == "native"
+    assert "custom_call @nnlib_" in text and "stablehlo.while" not in text
+
+
+def test_an_exported_program_holds_no_kernel():
+    exported = jax.export.export(jax.jit(jax.value_and_grad(loss)))(X)
+    assert "@nnlib_" not in exported.mlir_module()
+    assert_close(exported.call(X), EXPECTED(X))
+
+
+@pytest.mark.parametrize("setting", [jax.debug_nans, jax.disable_jit, jax.enable_x64])
+def test_jaxs_global_settings_change_nothing(setting):
+    expected = EXPECTED(X)
+    with setting(True):
+        assert_close(jax.value_and_grad(loss)(X), expected)
+
+
+def test_a_float64_state_goes_to_xla():
+    with jax.enable_x64(True):
+        state = jax.tree.map(np.float64, LAYER.initial_state(3))
+        assert_close(LAYER(X, state), LAYER(X, state, backend="xla"), 0)
+        with pytest.raises(ValueError, match="float32, not float64"):
+            LAYER(X, state, backend="native")
+
+
+def test_nested_and_empty_vmaps_over_weights():
+    layers = jax.tree.map(lambda w: normal(2, 3, *w.shape), LAYER)
+
+    def mapped(backend):
+        return jax.jit(jax.vmap(jax.vmap(jax.grad(lambda f: f(X, backend=backend)[0].sum()))))
+
+    assert_close(mapped("native")(layers), mapped("reference")(layers), 2e-4)
+    none = mapped("native")(jax.tree.map(lambda w: w[:0], layers))
+    assert none.weights[0].bias.shape == (0, 3, 16)
