@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 
@@ -12,6 +13,22 @@ def describe(value: Any) -> str:
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return f"{value.dtype}{list(value.shape)}"
     return repr(value)
+
+
+def outline(tree: Any) -> str:
+    """A tree with each leaf described."""
+    return str(jax.tree.map(describe, tree)).replace("'", "")
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def check_counts(caller: str, *, least: int = 1, **counts: Any) -> None:
+    for name, count in counts.items():
+        if not is_integer(count) or count < least:
+            needed = "a positive integer" if least == 1 else f"an integer of at least {least}"
+            raise ValueError(f"{caller} needs {name} to be {needed}, but got {count!r}.")
 
 
 def as_floating(caller: str, name: str, value: Any) -> Array:
@@ -32,8 +49,9 @@ def check_state(caller: str, state: Any, shapes: Any) -> None:
     """`state` must be float32 or wider, and match the tree `shapes` of `ShapeDtypeStruct`s."""
     structure: Any = jax.tree.structure(state)
     if structure != jax.tree.structure(shapes):
-        got, needed = (str(jax.tree.map(describe, t)).replace("'", "") for t in (state, shapes))
-        raise ValueError(f"{caller} needs a state like {needed}, but got {got}.")
+        raise ValueError(
+            f"{caller} needs a state like {outline(shapes)}, but got {outline(state)}."
+        )
     for part, like in zip(jax.tree.leaves(state), jax.tree.leaves(shapes), strict=True):
         check_shape(caller, "a state", part, like.shape)
         if part.dtype not in (jnp.float32, jnp.float64):

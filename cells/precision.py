@@ -9,7 +9,8 @@ from jaxtyping import Array
 
 def wide_dtype(*values: Any) -> Any:
     """The dtype of states, gates and sums: float32 or wider."""
-    return jnp.result_type(jnp.float32, *values)
+    # JAX will not promote eight-bit floats, so narrow values are left out instead.
+    return jnp.result_type(jnp.float32, *(x for x in values if jnp.result_type(x).itemsize >= 4))
 
 
 def operand_dtype(x: Array) -> Any:

@@ -14,13 +14,11 @@ from jaxtyping import Array
 
 from cells import equations
 from cells.cell import Cell
+from cells.hopper.sizes import MAX_WIDTH, UNITS
 from cells.job import Job, Result
 from cells.placement import is_spread
 from cells.timeline import Timeline
 
-UNITS = 64  # Hidden units a block.
-LANES = 16  # Sequences a cluster.
-MAX_WIDTH = 256
 OLDEST_JAX = 0, 11, 2
 LOWERED_JAX_VERSIONS = ("0.11.2", "0.12.2")  # CI lowers the kernels on each of these.
 
@@ -70,7 +68,7 @@ def _failed_comparison(cell: Cell, dtype: Any, width: int) -> str | None:
     try:
         # The caller is being traced; a new thread is not.
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(compare_with_xla, cell, dtype, width).result()
+            pool.submit(compare_with_xla, run, cell, dtype, width).result()
     except Exception as error:
         reason = f"the Hopper kernel failed its comparison with xla ({error})"
         warnings.warn(f"Using the xla back end: {reason}.", RuntimeWarning, stacklevel=2)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cells import hopper, xla
+from cells import xla
 from cells.cell import Cell
 from cells.job import Job, RecurrentWeights, weight_shapes
 from cells.timeline import Timeline
@@ -14,7 +14,9 @@ from cells.timeline import Timeline
 TOLERANCE = 2e-2  # Relative, in norm: a few roundings to bfloat16's eight bits.
 
 
-def compare_with_xla(cell: Cell, dtype: Any, width: int, steps: int = 7, batch: int = 19) -> None:
+def compare_with_xla(
+    kernel: Any, cell: Cell, dtype: Any, width: int, steps: int = 7, batch: int = 19
+) -> None:
     """Raise unless values and all gradients agree, with random masks, resets and states."""
     rng = np.random.default_rng(0)
 
@@ -40,7 +42,7 @@ def compare_with_xla(cell: Cell, dtype: Any, width: int, steps: int = 7, batch: 
 
     got, expected = (
         jax.jit(partial(evaluate, run))(arrays, (live, keep), cotangents)
-        for run in (hopper.run, xla.run)
+        for run in (kernel, xla.run)
     )
     for a, b in zip(got, expected, strict=True):
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)

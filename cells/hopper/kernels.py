@@ -13,12 +13,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from cells.activations import activate
+from cells.activations import activate, activate_by_tanh
 from cells.backward import step_pullback
 from cells.cell import Cell, Memory
-from cells.hopper import LANES, UNITS, derived_rules, tiles
+from cells.equations import GRU, LSTM
+from cells.hopper import derived_rules, tiles
 from cells.hopper.layout import gate_order
 from cells.hopper.mailbox import MAILBOX, close_mailbox, open_mailbox, receive, send
+from cells.hopper.sizes import LANES, UNITS
 from cells.hopper.tiles import F32, Ref, matmul, read, read_flags, smem, tile
 from cells.masking import advance, select, zero_unless
 
@@ -223,7 +225,8 @@ def _drain(arrived: Ref, stages: int) -> None:
 def _activate(cell: Cell, totals: list[Array]) -> list[Array]:
     """From totals in the kernels' order to gates in the cell's."""
     total = dict(zip(gate_order(cell), totals, strict=True))
-    return [activate(name, total[j]) for j, name in enumerate(cell.gates)]
+    apply = activate_by_tanh if cell in (LSTM, GRU) else activate
+    return [apply(name, total[j]) for j, name in enumerate(cell.gates)]
 
 
 def _read_tiles(buffer: Ref, slot: Any) -> list[Array]:

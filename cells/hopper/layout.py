@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from cells.cell import Cell, by_gate
-from cells.hopper import LANES, UNITS
+from cells.hopper.sizes import LANES, UNITS
 from cells.job import Job
 
 

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
-from cells.hopper import LANES, UNITS
+from cells.hopper.sizes import LANES, UNITS
 from cells.hopper.tiles import Ref, tiling
 
 MAILBOX = plgpu.SMEM((4,), jnp.int32)

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from cells.hopper import LANES, UNITS
+from cells.hopper.sizes import LANES, UNITS
 
 F32 = jnp.float32
 Ref = Any

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from cells.activations import TANH_SCALE, from_tanh
+from cells.activations import TANH_SCALE, activate, from_tanh
 from cells.backward import gradient_groups, product_gradients, step_pullback
 from cells.cell import Cell, Memory, by_gate, join
+from cells.equations import LSTM
 from cells.job import Gradients, Job, Result, State, Wanted
 from cells.masking import advance, zero_unless
 from cells.precision import matmul, product
@@ -28,7 +29,7 @@ SAVED = Timeline()  # Only single steps read the saved gates and memories, so ti
 class Residuals(NamedTuple):
     hs: Array  # After each step, dead ones too, laid out like `x`.
     memories: Memory  # As each step's `update` saw them.
-    runs: list[Array]  # Each run of gates, after its tanh.
+    runs: list[Array]  # Each run of gates, as `squash` returns it.
 
 
 def forward(
@@ -41,15 +42,15 @@ def forward(
     times_u = _multiplier(job.weights.recurrent, tuning.dtype, tuning.weights_first[0])
 
     def squash(run: tuple[int, ...], xw: Array, k: Any, su: Array) -> Array:
-        """One tanh serves a whole run, and its result is saved with one write."""
+        """One activation serves a whole run, and its result is saved with one write."""
         size, head = len(run) * width, run[0]
         total = jnp.broadcast_to(job.weights.bias[head * width :][:size], (batch, size))
         if head in cell.inputs:
             total += local.read_columns(xw, k, cell.inputs.index(head) * width, size)
         if head in cell.recurrent:
             total += su[:, cell.recurrent.index(head) * width :][:, :size]
-        if cell.gates[head] is None:
-            return total
+        if cell != LSTM:
+            return activate(cell.gates[head], total)
         scales = np.array([TANH_SCALE[cell.gates[j]] for j in run], total.dtype)
         return jnp.tanh(total * (scales[0] if len(set(scales)) == 1 else scales.repeat(width)))
 
@@ -62,7 +63,7 @@ def forward(
                 su = times_u(job.scaled(h))
                 squashed = [squash(run, xw, k, su) for run in runs]
                 gates = [
-                    from_tanh(cell.gates[j], part)
+                    _gate(cell, j, part)
                     for run, joined in zip(runs, squashed, strict=True)
                     for j, part in by_gate(run, joined).items()
                 ]
@@ -105,7 +106,7 @@ def backward(
             ((d_h, d_memory), d_totals), t = carry, start + k
             d_output, live, keep = time.read((d_hs, job.live, job.keep), t)
             gates = [
-                from_tanh(cell.gates[j], SAVED.read_columns(squashed, t, place * width, width))
+                _gate(cell, j, SAVED.read_columns(squashed, t, place * width, width))
                 for run, squashed in zip(_runs(cell), saved.runs, strict=True)
                 for place, j in enumerate(run)
             ]
@@ -145,12 +146,16 @@ def _chunk(job: Job, time: Timeline, start: Any, tuning: Tuning) -> Job:
 
 
 def _runs(cell: Cell) -> list[tuple[int, ...]]:
-    """Neighbouring gates that sum the same terms, and of which all or none are activated."""
+    """Neighbouring gates that sum the same terms and share an activation; for an LSTM, a tanh."""
 
-    def kind(j: int) -> tuple[bool, ...]:
-        return j in cell.inputs, j in cell.recurrent, cell.gates[j] is None
+    def kind(j: int) -> tuple[Any, ...]:
+        return j in cell.inputs, j in cell.recurrent, "tanh" if cell == LSTM else cell.gates[j]
 
     return [tuple(run) for _, run in groupby(range(len(cell.gates)), kind)]
+
+
+def _gate(cell: Cell, j: int, squashed: Array) -> Array:
+    return from_tanh(cell.gates[j], squashed) if cell == LSTM else squashed
 
 
 def _multiplier(matrix: Array, dtype: Any, weights_first: bool) -> Any:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from nnlib.decoding.problem import Hypotheses, Problem, Step, check_sizes, pose
+from cells.checks import check_counts
+from nnlib.decoding.problem import Hypotheses, Problem, Step, pose
 
 # Tokens that `_best_extensions` rules in or out together.
 _BLOCK = 64
@@ -43,7 +44,7 @@ def beam_search(
     >>> print(found.tokens[0].tolist(), [f"{p:.2f}" for p in jnp.exp(found.scores[0])])
     [[2, 0, 0], [1, 0, 0]] ['0.40', '0.24']
     """
-    check_sizes("beam_search", beams=beams)
+    check_counts("beam_search", beams=beams)
     if jnp.shape(length_penalty) or not (
         isinstance(length_penalty, jax.Array) or math.isfinite(length_penalty)
     ):

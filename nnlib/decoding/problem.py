@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from cells.checks import check_counts, describe
+from cells.precision import wide_dtype
 from nnlib.decoding.traced import trace
-from nnlib.layers.layer import Layer, check_init, describe, setting
+from nnlib.layers.layer import Layer, setting
 
 Step = Callable[[Int[Array, " batch"], PyTree, PyTree], tuple[Float[Array, "batch vocab"], PyTree]]
 
@@ -64,7 +66,7 @@ def pose(
     max_length: int,
 ) -> Problem:
     """Check the arguments against each other and against what `step` returns."""
-    check_sizes(caller, max_length=max_length)
+    check_counts(caller, max_length=max_length)
     bos = bos if isinstance(bos, jax.Array) else np.asarray(bos)
     if not jnp.issubdtype(bos.dtype, jnp.integer):
         raise TypeError(f"{caller} needs bos to be an integer, but got {describe(bos)}.")
@@ -87,7 +89,7 @@ def pose(
         bos=bos,
         eos=eos,
         max_length=int(max_length),
-        score_dtype=jnp.promote_types(logits.dtype, jnp.float32),
+        score_dtype=wide_dtype(logits.dtype),
     )
 
 
@@ -128,8 +130,3 @@ def _check_results(caller: str, results: Any, state: PyTree, batch: int) -> Any:
 
 def _types(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: describe(jax.typeof(leaf)), tree)
-
-
-def check_sizes(caller: str, **sizes: int) -> None:
-    """Refuse sizes that are not positive integers, in the words that layers use."""
-    check_init(caller, jnp.float32, **sizes)

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from nnlib.decoding.problem import Hypotheses, Problem, Step, check_sizes, pose
+from cells.checks import check_counts
+from nnlib.decoding.problem import Hypotheses, Problem, Step, pose
 
 
 def sample(
@@ -40,7 +41,7 @@ def sample(
     if jnp.shape(temperature) or not (isinstance(temperature, jax.Array) or temperature >= 0):
         raise ValueError(f"sample needs one temperature of 0 or more, but got {temperature}.")
     if top_k is not None:
-        check_sizes("sample", top_k=top_k)
+        check_counts("sample", top_k=top_k)
     if top_p is not None and not 0 < top_p <= 1:
         raise ValueError(f"sample needs top_p above 0 and at most 1, but got {top_p}.")
     problem = pose("sample", step, state, context, bos, eos, max_length)

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
+from cells.checks import describe
 from cells.masking import zero_unless
-from nnlib.layers.layer import Initializer, Layer, as_input, check_init, describe, setting, uniform
+from cells.precision import wide_dtype
+from nnlib.layers.layer import Initializer, Layer, as_input, check_init, setting, uniform
 from nnlib.layers.padding import check_padding, live_steps
 
 
@@ -147,7 +149,7 @@ class Attention(Layer):
         self, projected: Float[Array, "*batch queries hidden"], source: Source
     ) -> Float[Array, "*batch queries positions"]:
         """The weights, in float32 or wider, for queries that have met `query_weight` already."""
-        wide = jnp.promote_types(projected.dtype, jnp.float32)
+        wide = wide_dtype(projected.dtype)
         keys = source.keys.astype(projected.dtype)
         if self.kind == "dot":
             scores = jnp.einsum("...qh,...sh->...qs", projected, keys, preferred_element_type=wide)

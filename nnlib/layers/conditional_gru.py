@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from cells.checks import check_shape
+from cells.checks import check_shape, describe
 from cells.fused import gru_step
 from cells.masking import zero_unless
 from cells.precision import operand_dtype, wide_dtype
 from nnlib.layers.attention import Attention, Source
-from nnlib.layers.layer import Initializer, Layer, as_input, check_init, describe, uniform
+from nnlib.layers.layer import Initializer, Layer, as_input, check_init, uniform
 from nnlib.layers.matrix_scan import Times, matrix_scan, multiply
 from nnlib.layers.padding import check_padding, live_steps
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Integer, PRNGKeyArray
 
-from nnlib.layers.layer import Initializer, Layer, check_init, setting
-from nnlib.ops.checks import is_integer
+from cells.checks import is_integer
+from nnlib.layers.layer import Initializer, Layer, check_init, refuse_tuple, setting
 from nnlib.ops.indexing import take
 from nnlib.pointwise.rows import as_indices, keep_rows
 
@@ -65,6 +65,7 @@ class Embedding(Layer):
             raise ValueError(
                 f"Embedding needs a table of shape [rows, size], but got {table.shape}."
             )
+        refuse_tuple("Embedding", "ids", ids)
         ids = as_indices("Embedding", "ids", ids, len(table), exempt=self.padding_id)
         return _embed(table, ids, self.padding_id)
 

@@ -3,15 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
-from cells.checks import as_floating, describe
+from cells.checks import as_floating, check_counts, describe, outline
 
 Initializer = Callable[[PRNGKeyArray, tuple[int, ...], Any], Array]
 
@@ -30,6 +29,14 @@ class Layer:
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)(cls)
         jax.tree_util.register_dataclass(cls)
+
+    def __new__(cls, *sizes: Any, **fields: Any) -> Self:
+        if sizes or fields.keys() - cls.__dataclass_fields__.keys():
+            raise TypeError(
+                f"{cls.__name__}(...) takes only the keywords {list(cls.__dataclass_fields__)}. "
+                f"To make new weights, call {cls.__name__}.init(key, ...)."
+            )
+        return super().__new__(cls)
 
     def __repr__(self) -> str:
         count = sum(math.prod(getattr(leaf, "shape", ())) for leaf in jax.tree.leaves(self))
@@ -54,13 +61,18 @@ def check_init(layer: str, dtype: DTypeLike, **sizes: int) -> None:
     """Refuse parameters that are not floating, and sizes that are not positive integers."""
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{layer} needs a floating dtype, but got {jnp.dtype(dtype)}.")
-    for name, size in sizes.items():
-        if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 1:
-            raise ValueError(f"{layer} needs {name} to be a positive integer, but got {size!r}.")
+    check_counts(layer, least=1, **sizes)
+
+
+def refuse_tuple(layer: str, name: str, x: Any) -> None:
+    """`(outputs, state)`, `(h, c)` or a `Padded` would else be stacked into one array."""
+    if isinstance(x, tuple) and any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(x)):
+        raise TypeError(f"{layer} needs {name} to be one array, but got {outline(x)}; unpack it.")
 
 
 def as_input(layer: str, name: str, x: Any, width: int) -> Array:
     """`x` as a JAX array, which must be floating and of shape [..., width]."""
+    refuse_tuple(layer, name, x)
     x = as_floating(layer, name, x)
     if x.shape[-1:] != (width,):
         raise ValueError(f"{layer} needs {name} of shape [..., {width}], but got {describe(x)}.")

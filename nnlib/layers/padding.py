@@ -16,7 +16,12 @@ class LengthError(IndexError, ValueError):
 
 def as_array(value: Any) -> Any:
     """Lists become NumPy arrays, whose contents can be checked without waiting for a device."""
-    return value if value is None or isinstance(value, jax.Array) else np.asarray(value)
+    if value is None or isinstance(value, jax.Array):
+        return value
+    try:
+        return np.asarray(value)
+    except jax.errors.TracerArrayConversionError:  # A list that has passed through `jit`.
+        return jnp.asarray(value)
 
 
 def check_padding(
@@ -28,6 +33,11 @@ def check_padding(
     lengths, mask = as_array(lengths), as_array(mask)
     if mask is not None:
         check_shape(layer, "mask", mask, shape)
+        if isinstance(mask, np.ndarray) and (mask < 0).any():
+            raise ValueError(
+                f"{layer} needs a mask that is 1 at live steps and 0 at dead ones, not an additive "
+                f"one, but got {mask.min()}."
+            )
     if lengths is not None:
         batch = list(shape)
         steps = batch.pop(axis)
@@ -42,8 +52,10 @@ def check_padding(
 def live_steps(x: Array, lengths: Any, mask: Any, axis: int = -1) -> tuple[Array, Array | None]:
     """`x`, and which of its steps are live, or None if all are. `axis` is time among those.
 
-    A JAX array cannot be checked, so an impossible length makes its sequence NaN.
+    A JAX array cannot be checked, so an impossible length, or an additive mask, gives NaN.
     """
+    if mask is not None and mask.dtype != bool:
+        x = jnp.where(mask[..., None] < 0, jnp.nan, x)
     if lengths is None:
         return x, None if mask is None else mask.astype(bool)
     steps = x.shape[:-1][axis]

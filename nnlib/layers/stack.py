@@ -13,7 +13,8 @@ from cells import Backend, Cell, RecurrentWeights, backends
 from cells.checks import check_rate, check_shape, check_state, describe
 from cells.job import State, initial_state, weight_shapes
 from cells.precision import wide_dtype
-from nnlib.layers.layer import Initializer, Layer, as_input, check_init, setting, uniform
+from nnlib.layers.initial_weights import draw_weights, initializers
+from nnlib.layers.layer import Initializer, Layer, as_input, check_init, setting
 from nnlib.layers.padding import as_array, check_padding, live_steps
 from nnlib.ops import dropout
 
@@ -175,24 +176,13 @@ class Stack(Layer):
         if empty.reverse and empty.bidirectional:
             raise ValueError(f"{name} takes reverse or bidirectional, but got both.")
 
-        matrix, default = init or uniform(hidden_size), uniform(hidden_size)
-        initializers = {"input": matrix, "recurrent": matrix, "bias": bias_init or default}
-        initializers |= {"peephole": default} if peephole else {}
-        initializers |= {"projection": matrix} if projection else {}
-        initializers |= {"gain": jax.nn.initializers.ones} if layer_norm else {}
-
-        def draw(index: int) -> RecurrentWeights:
-            width = input_size if index < empty.directions else empty.directions * h_size
-            shapes = weight_shapes(empty.cell, width, hidden_size, h_size)
-            keys = jax.random.split(jax.random.fold_in(key, index), len(shapes))
-            drawn = {
-                field: initializers[field](field_key, shape, dtype)
-                for (field, shape), field_key in zip(shapes.items(), keys, strict=True)
-                if field in initializers
-            }
-            return RecurrentWeights(**drawn)
-
-        return cls(weights=tuple(map(draw, range(layers * empty.directions))), **own, **settings)
+        extras = {"peephole": peephole, "projection": projection, "gain": layer_norm}
+        used = [field for field, is_used in extras.items() if is_used]
+        widths = [input_size] * empty.directions
+        widths += [empty.directions * h_size] * (empty.directions * (layers - 1))
+        shapes = [weight_shapes(empty.cell, width, hidden_size, h_size) for width in widths]
+        rules = initializers(hidden_size, init, bias_init, used)
+        return cls(weights=draw_weights(key, shapes, rules, dtype), **own, **settings)
 
 
 @partial(jax.jit, static_argnums=7)

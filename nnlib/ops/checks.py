@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from cells.checks import describe, is_integer
+
 P = ParamSpec("P")
 R = TypeVar("R")
 Shape = tuple[int, ...]
@@ -35,10 +37,6 @@ def naming_errors(function: Callable[P, R]) -> Callable[P, R]:
             raise unmet.kind(f"{function.__name__} {unmet}") from None
 
     return named
-
-
-def is_integer(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
@@ -69,6 +67,12 @@ def check_floating(dtype: DTypeLike | None) -> np.dtype:
     if not jnp.issubdtype(dtype, jnp.floating):
         raise Unmet("a floating dtype", dtype, TypeError)
     return dtype
+
+
+def check_key(key: Any) -> None:
+    dtype = getattr(key, "dtype", np.dtype(object))
+    if dtype != np.uint32 and not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        raise Unmet("a PRNG key as its first argument", describe(key), TypeError)
 
 
 def is_axis(axis: Any, shape: Shape) -> bool:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import AbstractArray, Array, Bool, Float, Integer, Num
 
-from nnlib.ops.checks import P, Rule, Unmet, check_shapes, naming_errors
-from nnlib.ops.numerics import wide_dtype
+from cells.precision import wide_dtype
+from nnlib.ops.checks import P, Rule, Unmet, check_key, check_shapes, naming_errors
 
 Precision = Literal["wide", "promoted", "as given"]
 
@@ -140,6 +140,8 @@ def _run(
         for name, parameter in parameters.items()
         if parameter.patterns and given.get(name) is not None
     }
+    if (key := given.get("key")) is not None:
+        check_key(key)
     check_shapes(each for name in arrays for each in parameters[name].shapes(arrays[name]))
     if precision == "as given":
         return function(**given | arrays)

@@ -11,10 +11,11 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Shaped
 
+from cells.precision import wide_dtype
 from nnlib.ops import checks
 from nnlib.ops.dispatch import operator
 from nnlib.ops.indexing import Index, Indices, bounded, positions, take
-from nnlib.ops.numerics import wide_dtype, with_gradient
+from nnlib.ops.numerics import with_gradient
 from nnlib.ops.selection import reshaped
 
 

@@ -1,5 +1,6 @@
 """Norms, distances and losses. An array setting holds one value for each loss."""
 
+import math
 from typing import Any
 
 import jax
@@ -85,7 +86,8 @@ def _huber_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def binary_log_loss(x: Vector, y: Vector) -> Scalar:
     """`−Σ (y·ln x + (1 − y)·ln(1 − x))` for probabilities `x` and targets `y`.
 
-    Below the dtype's least normal number the logarithm is flat, so the loss stays finite.
+    Below the dtype's least normal number the logarithm is flat, so the loss stays finite. An `x`
+    that is no probability, such as a logit, gives NaN.
 
     >>> print(f"{nn.binary_log_loss(jnp.array([0.0, 1.0]), jnp.array([1.0, 1.0])):.2f}")
     87.34
@@ -96,7 +98,9 @@ def binary_log_loss(x: Vector, y: Vector) -> Scalar:
         jnp.log(with_gradient(jnp.maximum(t, tiny), jnp.where(t < tiny, tiny, t), 1))
         for t in (p, 1 - p)
     )
-    nan_or_zero = 0 * lax.stop_gradient(p)  # The maximum may have lost a NaN.
+    # NaN if p is, which the maximum may have lost, or if rounding cannot explain its range.
+    reach = 0.5 + float(jnp.finfo(x.dtype).eps) ** 0.5
+    nan_or_zero = 0 * jnp.sqrt(reach - jnp.abs(lax.stop_gradient(p) - 0.5))
     return -jnp.sum(target * yes + (no - target * no) + nan_or_zero, -1).astype(x.dtype)
 
 
@@ -107,9 +111,20 @@ def pickneglogsoftmax(x: Vector, index: Label) -> Scalar:
     >>> print(f"{nn.pickneglogsoftmax(jnp.array([1e4, -jnp.inf, 1e4]), 0):.4f}")
     0.6931
     """
+    _check_labels(x, index)
     label = bounded(beside(x, index, -1, "index"), x.shape[-1])
     loss = _cross_entropy(x, label)
     return jnp.where(label[..., 0] < x.shape[-1], loss, jnp.nan).astype(x.dtype)
+
+
+def _check_labels(x: Array, index: Any) -> None:
+    """A stray axis of size 1, as a recurrent state has, would pair each row with every label."""
+    rows, labels = x.shape[:-1], jnp.shape(index)
+    crossed = checks.check_broadcast("index and the other axes of x", rows, labels)
+    alike = [size for size in rows if size != 1] == [size for size in labels if size != 1]
+    if alike and len(rows) != len(labels) and math.prod(crossed) > math.prod(rows):
+        needed = f"one index for each row of x {x.shape}, not {crossed} pairs of them"
+        raise checks.Unmet(needed, f"shape {labels}; drop the axis of size 1, as in h[:, -1]")
 
 
 def _cross_entropy_parts(x: Array, label: Array) -> tuple[Array, Array, Array]:
@@ -150,6 +165,7 @@ def hinge(x: Vector, index: Label, m: Scalar | float = 1.0) -> Scalar:
     >>> print(nn.hinge(jnp.array([1.5, 0.5, 2.0]), 0))
     1.5
     """
+    _check_labels(x, index)
     return _hinge(x, index, -1, m)
 
 

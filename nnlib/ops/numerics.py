@@ -11,15 +11,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 from jaxtyping import Array
 
-
-def wide_dtype(dtype: DTypeLike) -> np.dtype:
-    """float32, or `dtype` if that is wider."""
-    return np.dtype(dtype if jnp.dtype(dtype).itemsize >= 4 else jnp.float32)
+from cells.precision import wide_dtype
 
 
 def widen(x: ArrayLike) -> Array:

@@ -10,9 +10,10 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from cells.precision import wide_dtype
 from nnlib.ops import checks
 from nnlib.ops.dispatch import operator
-from nnlib.ops.numerics import wide_dtype, widen
+from nnlib.ops.numerics import widen
 
 Setting = Float[Array, "..."] | float
 

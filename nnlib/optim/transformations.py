@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Int, PyTree
 
+from cells.precision import wide_dtype
+from nnlib.layers.layer import Layer
 from nnlib.pointwise.equations import Equations
 from nnlib.pointwise.programs import StateProgram
 from nnlib.pointwise.rounding import fence, opaque_zero
@@ -70,7 +72,7 @@ def transformation(
     def update(updates: PyTree, state: ProgramState, params: PyTree = None) -> tuple[Any, Any]:
         if params is None and reads_parameter:
             raise ValueError(f"{program.name} needs the parameters: update(grads, state, params).")
-        gradients, structure = jax.tree.flatten(updates, is_leaf=_is_none)
+        gradients, structure = jax.tree.flatten(updates, is_leaf=lambda x: x is None)
         per_leaf = structure.flatten_up_to  # type: ignore[attr-defined]
         now = {name: _scalar(program, name, value, state.count) for name, value in settings.items()}
         columns = {name: [value] * len(gradients) for name, value in now.items()}
@@ -96,49 +98,10 @@ def transformation(
         }
         return jax.tree.unflatten(structure, steps), ProgramState(count, trees)
 
-    return _for_optax(init, update)
+    return for_optax(init, update)
 
 
-def clip_by_global_norm(max_norm: ArrayLike) -> "Transformation":
-    """Scale all gradients together so that their joint Euclidean norm is at most `max_norm`."""
-    import optax
-
-    if isinstance(max_norm, int | float) and not max_norm >= 0:
-        raise ValueError(f"clip_by_global_norm needs max_norm ≥ 0, but got {max_norm}.")
-
-    def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[Any, Any]:
-        leaves, structure = jax.tree.flatten(updates)
-        merged = [g.merged() if isinstance(g, Scatter) else dense(g) for g in leaves]
-        clipped = _clip([g.rows if isinstance(g, Scatter) else g for g in merged], max_norm)
-        pairs = zip(merged, clipped, strict=True)
-        leaves = [g.with_rows(new) if isinstance(g, Scatter) else new for g, new in pairs]
-        return jax.tree.unflatten(structure, leaves), state
-
-    return _for_optax(lambda params: optax.EmptyState(), update)
-
-
-def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
-    """`params + updates` in the parameters' dtypes. A `Scatter` touches only its own rows."""
-
-    def apply(parameter: Any, update: Any) -> Array | None:
-        if parameter is None:
-            return None
-        parameter = jnp.asarray(parameter)
-        if not isinstance(update, Scatter):
-            return (parameter + dense(update)).astype(parameter.dtype)
-        if update.shape != parameter.shape:
-            raise ValueError(
-                f"apply_updates needs a Scatter of its parameter's shape {parameter.shape}, "
-                f"but got {update.shape}."
-            )
-        update = update.merged()
-        rows = take_rows(parameter, update.indices) + update.rows
-        return put_rows(parameter, update.indices, rows)
-
-    return jax.tree.map(apply, params, updates, is_leaf=_is_none)
-
-
-def _for_optax(init: Any, update: Any) -> "Transformation":
+def for_optax(init: Any, update: Any) -> "Transformation":
     import optax
 
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))
@@ -154,6 +117,11 @@ def _carried_slots(program: StateProgram, slots: Mapping[str, Setting]) -> list[
             f"but {program.name} writes {writes}."
         )
     for name, value in slots.items():
+        if isinstance(value, Layer | Mapping | tuple | list):
+            raise TypeError(
+                f"{program.name} needs {name} to be a number or a schedule, but got a "
+                f"{type(value).__name__}. The model goes to the optimizer's init."
+            )
         if name in (*SUPPLIED, "update"):
             raise ValueError(f"The optimizer supplies slot {name!r}, so it takes no value for it.")
         if name in writes and callable(value):
@@ -184,7 +152,7 @@ def _check_leaf(program: StateProgram, gradient: Any, companions: list[Any]) -> 
 
 
 def _working_dtype(*arrays: Any) -> Any:
-    dtype = jnp.result_type(jnp.float32, *arrays)
+    dtype = wide_dtype(*arrays)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"nn.optim needs real parameters and gradients, but got {dtype}.")
     return dtype
@@ -233,17 +201,3 @@ def _step_leaf(
         for name, new in written.items()
         if name in leaf
     }
-
-
-@jax.jit
-def _clip(arrays: list[Array], max_norm: ArrayLike) -> list[Array]:
-    wide = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in arrays]
-    square = sum(jnp.sum(jnp.real(x * jnp.conj(x))) for x in wide)
-    within = jnp.sqrt(square) <= max_norm
-    # The unused branch must not divide by zero, or its derivative would be NaN.
-    scale = jnp.where(within, 1, max_norm / jnp.sqrt(jnp.where(within, 1, square)))
-    return [(x * scale).astype(like.dtype) for x, like in zip(wide, arrays, strict=True)]
-
-
-def _is_none(x: Any) -> bool:
-    return x is None

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
-from nnlib.ops.checks import is_integer
+from cells.checks import is_integer
 from nnlib.pointwise.equations import Equations, trace_equations
 from nnlib.pointwise.printing import listing
 from nnlib.pointwise.rounding import opaque_zero

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from nnlib.ops.checks import as_tuple, is_integer
+from cells.checks import is_integer
+from nnlib.ops.checks import as_tuple
 from nnlib.ops.indexing import bounded
 from nnlib.pointwise.expressions import Expr, Input, evaluate_entries, in_order, scalar_type, trace
 from nnlib.pointwise.rewrites import KEEPING_VALUES, rewrite

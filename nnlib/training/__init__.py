@@ -1,9 +1,10 @@
 """Batches, the training loop and checkpoints."""
 
-from nnlib.training.batches import Buckets, Padded, Streams, Window, buckets, streams
+from nnlib.training.bucketing import Buckets, Padded, buckets
 from nnlib.training.checkpoint import load, save
 from nnlib.training.history import History
 from nnlib.training.loop import FitResult, fit
+from nnlib.training.streaming import Streams, Window, streams
 
 __all__ = [
     "Buckets",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from nnlib.layers.layer import describe
+from cells.checks import describe
 from nnlib.training import files
 from nnlib.training.checkpoint_format import Saved, decode, encode
 

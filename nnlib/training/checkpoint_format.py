@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlib.training.checks import is_key
+from nnlib.training.keys import is_key
 
 VERSION = "1"
 
@@ -109,7 +109,8 @@ def _encode_array(name: str, value: Any) -> tuple[dict[str, Any], np.ndarray]:
         entry = {"kind": "numpy" if isinstance(value, np.ndarray) else "scalar"}
     else:
         raise TypeError(
-            f"save needs arrays, PRNG keys and Python numbers, but {name} is {value!r:.60}."
+            "save needs arrays, PRNG keys and Python numbers, "
+            f"but {name or 'the whole tree'} is {value!r:.60}."
         )
     array = np.asarray(value)
     array = np.asarray(array, jnp.dtype(array.dtype.name), order="C")  # in native byte order

@@ -1,5 +1,6 @@
 """The compiled parts of a run."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from nnlib.layers.layer import describe
+from cells.checks import outline
 from nnlib.optim import apply_updates, value_and_grad
+from nnlib.pointwise import Scatter, dense
 from nnlib.training.placement import Local
 from nnlib.training.run_file import Trained
 
@@ -27,12 +29,12 @@ def make_step(loss: Callable, optimizer: Any, placement: Local) -> Callable:
         if not isinstance(result, tuple) or len(result) != 2:
             raise TypeError(
                 "With state=, fit needs loss to return (number, new state), "
-                f"but it returned {_outline(result)}."
+                f"but it returned {outline(result)}."
             )
         if jax.tree.map(jnp.shape, result[1]) != jax.tree.map(jnp.shape, state):
             raise ValueError(
                 "fit needs loss to return a state of the structure and shapes that it got, "
-                f"{_outline(state)}, but it returned {_outline(result[1])}."
+                f"{outline(state)}, but it returned {outline(result[1])}."
             )
         return _scalar(result[0]), result[1]
 
@@ -42,11 +44,19 @@ def make_step(loss: Callable, optimizer: Any, placement: Local) -> Callable:
         model, moments, state = trained
         key = jax.random.fold_in(key, step)
         (value, state), gradient = value_and_grad(objective, has_aux=True)(model, batch, key, state)
-        updates, moments = optimizer.update(gradient, moments, model)
+        updates, moments = _update(optimizer, gradient, moments, model)
         trained = placement.constrain(Trained(apply_updates(model, updates), moments, state))
         return trained, step + 1, jnp.append(recent[1:], value.astype(recent.dtype))
 
     return jax.jit(train_step, donate_argnums=0)
+
+
+def _update(optimizer: Any, gradient: PyTree, moments: PyTree, model: PyTree) -> tuple:
+    """Some of optax cannot take a sparse gradient, and says so only by raising as it is traced."""
+    if any(isinstance(leaf, Scatter) for leaf in jax.tree.leaves(gradient)):
+        with contextlib.suppress(AttributeError, TypeError, ValueError):
+            return optimizer.update(gradient, moments, model)
+    return optimizer.update(dense(gradient), moments, model)
 
 
 @jax.jit
@@ -69,9 +79,5 @@ def count_faults(trained: Trained) -> Array:
 
 def _scalar(value: Any) -> Array:
     if not isinstance(value, jax.Array | float) or jnp.ndim(value):
-        raise TypeError(f"fit needs loss to return one number, but it returned {_outline(value)}.")
+        raise TypeError(f"fit needs loss to return one number, but it returned {outline(value)}.")
     return jnp.asarray(value)
-
-
-def _outline(tree: PyTree) -> str:
-    return str(jax.tree.map(describe, tree)).replace("'", "")

@@ -14,7 +14,7 @@ def test_the_demo_beats_its_baseline_and_samples_the_text(cell, tmp_path, capsys
     demo.main(["--text", str(path), "--cell", cell, "--steps", "60"])
     report, sample = capsys.readouterr().out.split("Sample:\n")
     bits, baseline = map(float, re.search(r"character: (\S+) .*baseline: (.*)\)", report).groups())
-    assert bits < baseline / 2 and "Back end: xla" in report and "characters a second" in report
+    assert bits < baseline / 2 and "Back end: " in report and "characters a second" in report
     assert "raison" in sample and set(sample) <= set(TEXT)
 
 

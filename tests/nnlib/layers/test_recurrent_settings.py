@@ -139,3 +139,12 @@ X, H = normal(2, 5, 3), np.zeros((2, 1, 4), "f")
 def test_bad_arguments_get_an_error_that_says_what_came_and_what_was_needed(call, error, message):
     with pytest.raises(error, match=message):
         call(make("lstm"))
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla", "reference"])
+def test_a_nearly_closed_gate_keeps_its_logarithm(backend):
+    cell = nn.Cell(lambda memory, gate: (memory, jnp.log(gate)), ("sigmoid",))
+    bias = np.float32([-60, -20, -3, 5])
+    weights = nn.RecurrentWeights(np.zeros((3, 4), "f"), np.zeros((4, 4), "f"), bias)
+    outputs, _ = nn.Recurrent(weights=(weights,), cell=cell)(normal(2, 3), backend=backend)
+    assert_close(outputs[-1], -np.logaddexp(0, -np.float64(bias)))

@@ -239,3 +239,21 @@ def test_a_log_gets_a_line_at_each_validation_and_no_bar(whole, monkeypatch, cap
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         fit(**change)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [optax.chain(optax.clip_by_global_norm(1.0), OPTIMIZER), optax.MultiSteps(OPTIMIZER, 2)],
+    ids=["clipping", "accumulating"],
+)
+def test_an_optimizer_that_cannot_take_sparse_gradients_gets_dense_ones(optimizer):
+    def table(sparse):
+        model = nn.Embedding.init(KEY, 5, 2, sparse=sparse)
+        settings = {"loss": lambda f, ids, key: jnp.sum(f(ids) ** 2), "state": None, "steps": 4}
+        result = fit(
+            model=model, batches=lambda n: np.array([n, 1]), optimizer=optimizer, **settings
+        )
+        assert (result.model.table[:4] != model.table[:4]).all()
+        return result.model.table
+
+    np.testing.assert_allclose(table(True), table(False), rtol=1e-6)

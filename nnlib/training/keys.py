@@ -1,4 +1,4 @@
-"""Checks on the arguments that batches and the loop share."""
+"""Recognising PRNG keys, typed or raw."""
 
 from typing import Any
 
@@ -7,15 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from nnlib.layers.layer import describe
-
-
-def check_counts(caller: str, *, least: int = 1, **counts: Any) -> None:
-    for name, count in counts.items():
-        if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < least:
-            raise ValueError(
-                f"{caller} needs {name} to be an integer of at least {least}, but got {count!r}."
-            )
+from cells.checks import describe
 
 
 def is_key(value: Any) -> bool:

@@ -1,0 +1,49 @@
+"""Imports point one way, those inside functions too."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in ("cells", "nnlib")
+    for path in (ROOT / package).rglob("*.py")
+}
+# Each may import only from itself and from those before it.
+ORDER = ["cells"] + [
+    f"nnlib.{name}"
+    for name in ("ops", "pointwise", "layers", "optim", "interop", "decoding", "training")
+]
+
+
+def imports(module):
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+GRAPH = {module: set(imports(module)) & MODULES.keys() for module in MODULES}
+
+
+def test_no_module_imports_itself_by_any_route():
+    assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(MODULES)
+
+
+def test_packages_import_only_those_below_them():
+    def level(module):
+        return next((n for n, name in enumerate(ORDER) if module.startswith(name)), len(ORDER))
+
+    assert not [(a, b) for a in GRAPH for b in GRAPH[a] if level(b) > level(a)]
+
+
+def test_importing_nnlib_loads_nothing_slow():
+    slow = {"optax", "llvmlite", "matplotlib", "onnx", "jax.experimental.pallas"}
+    script = "import sys, nnlib; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert not slow & set(loaded.split())
