@@ -45,6 +45,8 @@ def choose(
         if requested == "auto":
             return Backend("reference", f"{setting} runs only as a plain scan")
         raise ValueError(f"backend={requested!r} cannot run {setting}; use 'auto' or 'reference'.")
+    if any(map(jax.export.is_symbolic_dim, x.shape)):
+        return Backend("reference", "the input's shape is symbolic")
     if 0 in x.shape:
         return Backend("reference", "the input is empty")
 

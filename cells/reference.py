@@ -51,7 +51,7 @@ def _update(cell: Cell, job: Job, xw: Array, h: Array, memory: Any) -> State:
     from_input, bias = by_gate(cell.inputs, xw), by_gate(numbers, weights.bias)
 
     def gate(j: int, from_state: Any) -> Array:
-        total = jnp.broadcast_to(from_input.get(j, 0) + from_state, (len(h), bias[j].size))
+        total = jnp.broadcast_to(from_input.get(j, 0) + from_state, (h.shape[0], bias[j].size))
         if weights.gain is not None:
             total = _normalise(total) * by_gate(numbers, weights.gain)[j]
         return activate(cell.gates[j], total + bias[j])
@@ -84,7 +84,7 @@ def _draw_zoneout(rate: float, job: Job) -> tuple[Array, Array]:
     assert job.key is not None and job.clock is not None
     h, memory, *_ = jax.tree.leaves(job.state)
     keys = jax.vmap(partial(jax.random.fold_in, job.key))(job.clock.ravel())
-    draw = partial(jax.random.bernoulli, p=rate, shape=(len(h), h.shape[1] + memory.shape[1]))
+    draw = partial(jax.random.bernoulli, p=rate, shape=(h.shape[0], h.shape[1] + memory.shape[1]))
     stay = jax.vmap(draw)(keys)
     return stay[..., : h.shape[1]], stay[..., h.shape[1] :]
 

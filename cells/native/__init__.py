@@ -8,14 +8,13 @@ import sys
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from cells import reference, xla
 from cells.cell import Cell
-from cells.derivatives import differentiable, pull_back
-from cells.job import Gradients, Job, Result, Wanted
+from cells.derivatives import differentiable
+from cells.job import Job, Result
 from cells.native.stand_in import kernel_or
 from cells.native.tuning import Tuning, tune
 from cells.placement import is_spread
@@ -25,26 +24,17 @@ UNITS_PER_STEP = 16  # With more units than this for each step of the batch, pac
 
 
 def run(cell: Cell, time: Timeline, job: Job, tuning: Tuning | None = None) -> Result:
-    from cells.native import passes
+    from cells.native import passes, portable
     from cells.native.steps import Steps
 
-    tuning, portable = tuning or tune(job, time), partial(xla.run, cell, time)
-    steps = Steps.of(cell, job.state[0].shape[1])
+    tuning, steps = tuning or tune(job, time), Steps.of(cell, job.state[0].shape)
     forward = partial(passes.forward, cell, steps.forward, time, tuning)
-
-    def portable_forward(job: Job) -> tuple[Result, Any]:
-        """It saves nothing, and `portable_backward` starts again from the job."""
-        _, residuals = jax.eval_shape(partial(forward, save=True), job)
-        return portable(job), jax.tree.map(jnp.zeros_like, residuals)
-
-    def portable_backward(job: Job, _: Any, cotangents: Result, wanted: Wanted) -> Gradients:
-        return pull_back(portable, job, cotangents)
-
     backward = partial(passes.backward, cell, steps.backward, tuning)
+    portable_forward = partial(portable.forward, cell, time, tuning.groups)
     return differentiable(
-        partial(kernel_or, portable, lambda job: forward(job, save=False)[0]),
+        partial(kernel_or, partial(xla.run, cell, time), lambda job: forward(job, save=False)[0]),
         partial(kernel_or, portable_forward, partial(forward, save=True)),
-        partial(kernel_or, portable_backward, backward),
+        partial(kernel_or, partial(portable.backward, cell, time), backward),
         twin=partial(reference.run, cell, time),
     )(job)
 
@@ -60,7 +50,10 @@ def obstacle(cell: Cell, x: Array, width: int, dtype: Any) -> str | None:
     from cells.native.custom_call import refusal
     from cells.native.steps import Steps
 
-    steps = Steps.of(cell, width)
+    try:
+        steps = Steps.of(cell, (1, width))
+    except Exception as error:  # Such a cell can still serve for inference.
+        return f"the CPU kernel needs the cell's backward pass, which raised {error!r}"
     if operation := steps.forward.unsupported or steps.backward.unsupported:
         return f"the CPU kernel cannot run the cell's use of {operation}"
     return refusal()

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from cells.native import host
-from cells.native.handler import Slot, block_bytes, handler_module
+from cells.native.handler import Slot, handler_module
 from cells.native.team import Team
 from cells.native.views import View
 from cells.placement import vary_together
@@ -35,7 +35,7 @@ def launch(arrays: Any, variant: Any, threads: int) -> Any:
     """
     leaves, tree = jax.tree.flatten(arrays)
     operands: list[Any] = [jnp.int32(threads)]
-    results: list[Any] = [None]
+    results: list[Any] = []
     slots, aliases = [], {}
     for leaf in leaves:
         x = leaf.array if isinstance(leaf, InPlace) else leaf
@@ -47,7 +47,6 @@ def launch(arrays: Any, variant: Any, threads: int) -> Any:
             results.append(jax.ShapeDtypeStruct(x.shape, x.dtype))
         if not isinstance(leaf, jax.ShapeDtypeStruct):
             operands.append(x)
-    results[0] = jax.ShapeDtypeStruct((block_bytes(slots),), jnp.uint8)
 
     with _compiling:
         target = _target(tree, variant, tuple(slots))
@@ -55,7 +54,9 @@ def launch(arrays: Any, variant: Any, threads: int) -> Any:
         target, results, input_output_aliases=aliases, vmap_method="broadcast_all"
     )
     filled, _ = vary_together((call(*operands), operands))
-    return jax.tree.unflatten(tree, [(filled if s.written else operands)[s.index] for s in slots])
+    return jax.tree.unflatten(
+        tree, [(filled if s.written else operands)[s.position] for s in slots]
+    )
 
 
 @cache

@@ -1,14 +1,16 @@
-"""The function that XLA calls, which starts a kernel on XLA's own threads.
+"""The function that XLA calls, which runs a kernel with help from XLA's own threads.
 
 It speaks version 0.3 of the C interface in jaxlib's `include/xla/ffi/api/c_api.h`. Operand 0 is the
-number of threads wanted. Result 0 is a block of memory from which they read their arguments,
-because they outlive XLA's call frame.
+number of threads wanted.
+
+A helper may start long after the call has returned, if the pool is busy, and waiting for it could
+deadlock. So the threads meet in a block of memory of their own, which the last to let go frees.
 """
 
 import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -19,6 +21,7 @@ from cells.native.language import (
     INT32,
     POINTER,
     VOID,
+    Int,
     Value,
     Variable,
     allocate,
@@ -32,19 +35,20 @@ from cells.native.language import (
     span,
     when,
 )
-from cells.native.team import COUNTER_WORDS, Team, add_atomically
+from cells.native.team import COUNTER_WORDS, Team, add_atomically, wait_for
 from cells.native.views import View
 
 MAJOR_VERSION, MINOR_VERSION = 0, 3
 
 # Where each field lies in XLA's structures, in 64-bit words.
-FRAME = {"extension": 1, "api": 2, "context": 3, "operands": 9, "results": 14, "future": 21}
+FRAME = {"extension": 1, "api": 2, "context": 3, "operands": 9, "results": 14}
 METADATA = {"in_extension": 3, "version": 3, "traits": 4}
 BUFFER = {"data": 3, "rank": 4, "sizes": 5}
-API = {"schedule": 17, "count_threads": 18, "create_future": 19, "complete_future": 20}
+API = {"schedule": 17, "count_threads": 18}
 
 # The same for the block. It starts with the team's counters.
-API_TABLE, FUTURE, THREADS, WORKING, MEMBERS, ARRAYS = range(COUNTER_WORDS, COUNTER_WORDS + 6)
+CALL, THREADS, JOINED, LEFT, HOLDERS, BLOCK_WORDS = range(COUNTER_WORDS, COUNTER_WORDS + 6)
+CLOSED = 1 << 32  # Added to JOINED when the work is done.
 
 ELEMENTS = {"float32": FLOAT, "uint32": FLOAT, "int32": INT32, "bool": BYTE}
 HUGE_PAGE = 2 << 20
@@ -56,27 +60,24 @@ class Slot(NamedTuple):
     """One of a kernel's arrays: a result if it is written, and else an operand."""
 
     written: bool
-    index: Any
+    position: int
     rank: int
     dtype: str
 
 
-def block_bytes(slots: Sequence[Slot]) -> int:
-    return 8 * (ARRAYS + sum(1 + slot.rank for slot in slots))
-
-
 def handler_module(kernel: Kernel, slots: Sequence[Slot]) -> str:
     """LLVM IR with a function "handle", for XLA to call."""
-    module = ir.Module()
-    work = ir.Function(module, ir.FunctionType(VOID, [POINTER]), "work")
-    with define(work) as (block,):
-        _work(kernel, slots, _words(block.raw))
+    module, takes_block = ir.Module(), ir.FunctionType(VOID, [POINTER])
+    with define(work := ir.Function(module, takes_block, "work")) as (block,):
+        _work(kernel, slots, words(block))
+    with define(helper := ir.Function(module, takes_block, "help")) as (block,):
+        _help(work, words(block))
     with define(ir.Function(module, ir.FunctionType(INT, [POINTER]), "handle")) as (frame,):
-        _handle(work, slots, _words(frame.raw))
+        _handle(work, helper, words(frame))
     return str(module)
 
 
-def _handle(work: ir.Function, slots: Sequence[Slot], frame: View) -> None:
+def _handle(work: ir.Function, helper: ir.Function, frame: View) -> None:
     """Returns the address of an error, or zero."""
     with when(frame.item(FRAME["extension"]) != 0):  # XLA asks only for the version.
         metadata = _follow(frame, FRAME["extension"], METADATA["in_extension"])
@@ -84,65 +85,58 @@ def _handle(work: ir.Function, slots: Sequence[Slot], frame: View) -> None:
         replace(metadata[METADATA["traits"]], element=INT32)[()] = constant(0)
         emit().ret(constant(0).raw)
 
-    def ask(function: str, *fields: Any) -> View:
-        request, error = _request(_follow(frame, FRAME["api"]), function, *fields)
-        with when(error != 0):
-            emit().ret(error.raw)
-        return request
-
-    block = _follow(frame, FRAME["results"], 0, BUFFER["data"])
-    _describe_arrays(frame, slots, block)
-    context, pool = frame.item(FRAME["context"]), _words(allocate(INT))
-    ask("count_threads", context, _as_word(pool.address.raw))
+    pool = words(Value(allocate(INT)))
+    error = _request(frame, "count_threads", _as_word(pool.address))
+    with when(error != 0):
+        emit().ret(error.raw)
     wanted = replace(_follow(frame, FRAME["operands"], 0, BUFFER["data"]), element=INT32)
     threads = at_most(wanted.item(0), pool.item(0))
-    for place in span(0, COUNTER_WORDS):
-        block[place] = constant(0)
-    block[API_TABLE] = frame.item(FRAME["api"])
-    block[THREADS] = block[WORKING] = threads
-    with when(threads > 1):
-        block[FUTURE] = frame[FRAME["future"]] = ask("create_future", 0).item(2)
-    for _ in span(1, threads):
-        ask("schedule", context, _as_word(work), _as_word(block.address.raw))
+
+    block = words(external("calloc", POINTER, constant(BLOCK_WORDS), constant(8)))
+    block[CALL] = _as_word(frame.address)
+    block[THREADS] = block[HOLDERS] = threads
+    for _ in span(1, threads):  # This fails only if there is no pool, which counting has ruled out.
+        _request(frame, "schedule", _as_word(Value(helper)), _as_word(block.address))
     emit().call(work, [block.address.raw])
+    wait_for(block[LEFT], add_atomically(block[JOINED], CLOSED))
+    _let_go(block)
     emit().ret(constant(0).raw)
 
 
-def _describe_arrays(frame: View, slots: Sequence[Slot], block: View) -> None:
-    """Write each array's address and sizes. Leading axes from `vmap` are counted as members."""
-    scalar = _follow(frame, FRAME["operands"], 0)
-    mapped_axes, members = scalar.item(BUFFER["rank"]), Variable(1)
-    for axis in span(0, mapped_axes):
-        members.value *= _follow(scalar, BUFFER["sizes"]).item(axis)
-    block[MEMBERS], place = members.value, ARRAYS
-    for slot in slots:
-        buffer = _follow(frame, FRAME["results" if slot.written else "operands"], slot.index)
-        _describe_array(block[place:], buffer, mapped_axes)
-        place += 1 + slot.rank
+def _help(work: ir.Function, block: View) -> None:
+    with when(add_atomically(block[JOINED], 1) < CLOSED):
+        emit().call(work, [block.address.raw])
+        add_atomically(block[LEFT], 1)
+    _let_go(block)
+    emit().ret_void()
 
 
-@routine
-def _describe_array(description: View, buffer: View, mapped_axes: Value) -> None:
-    description[0] = buffer.item(BUFFER["data"])
-    for axis in span(mapped_axes, buffer.item(BUFFER["rank"])):
-        description[1 + axis - mapped_axes] = _follow(buffer, BUFFER["sizes"]).item(axis)
+def _let_go(block: View) -> None:
+    with when(add_atomically(block[HOLDERS], -1) == 1):
+        external("free", VOID, block.address)
 
 
 def _work(kernel: Kernel, slots: Sequence[Slot], block: View) -> None:
-    """What each thread runs. The last to finish tells XLA, which may then free the block."""
-    threads, members, place, stacks = block.item(THREADS), block.item(MEMBERS), ARRAYS, []
-    for slot in slots:
-        shape = members, *(block.item(place + 1 + axis) for axis in range(slot.rank))
-        stacks.append(View.dense(_follow(block, place).address, shape, ELEMENTS[slot.dtype]))
-        place += 1 + slot.rank
-    team = Team(block, threads)
+    """`vmap` gives every array the same leading axes, and the kernel runs for each member."""
+    frame, count = _follow(block, CALL), Variable(1)
+    scalar = _follow(frame, FRAME["operands"], 0)
+    mapped_axes = scalar.item(BUFFER["rank"])
+    for axis in span(0, mapped_axes):
+        count.value *= _follow(scalar, BUFFER["sizes"]).item(axis)
+    members, team = count.value, Team(block, block.item(THREADS))
+
+    def stack(slot: Slot) -> View:
+        buffer = _follow(frame, FRAME["results" if slot.written else "operands"], slot.position)
+        sizes = _follow(buffer, BUFFER["sizes"])[mapped_axes:]
+        shape = members, *(sizes.item(axis) for axis in range(slot.rank))
+        return View.dense(_follow(buffer, BUFFER["data"]).address, shape, ELEMENTS[slot.dtype])
+
+    stacks = list(map(stack, slots))
     for _ in team.each(1):
-        for stack in (stack for stack, slot in zip(stacks, slots, strict=True) if slot.written):
-            _prefer_huge_pages(_as_word(stack.address.raw), _as_word(stack[members].address.raw))
+        for array in (array for array, slot in zip(stacks, slots, strict=True) if slot.written):
+            _prefer_huge_pages(_as_word(array.address), _as_word(array[members].address))
     for member in span(0, members):
-        kernel(team, [stack[member] for stack in stacks])
-    with when((add_atomically(block[WORKING], -1) == 1) & (threads > 1)):
-        _request(_follow(block, API_TABLE), "complete_future", block.item(FUTURE))
+        kernel(team, [array[member] for array in stacks])
     emit().ret_void()
 
 
@@ -154,27 +148,28 @@ def _prefer_huge_pages(start: Value, stop: Value) -> None:
         external("madvise", INT32, start, stop - start, constant(mmap.MADV_HUGEPAGE, INT32))
 
 
-def _request(api: View, function: str, *fields: Any) -> tuple[View, Value]:
-    """Call XLA with a structure of its own size, no extension, and `fields`."""
-    size = 2 + len(fields)
-    request = _words(allocate(ir.ArrayType(INT, size)))
-    for place, word in enumerate([8 * size, 0, *fields]):
+def _request(frame: View, function: str, *fields: Int) -> Value:
+    """Call XLA with a structure of its own size, no extension, the call's context and `fields`."""
+    size = 3 + len(fields)
+    request = words(Value(allocate(ir.ArrayType(INT, size))))
+    for place, word in enumerate([8 * size, 0, frame.item(FRAME["context"]), *fields]):
         request[place] = as_value(word)
-    signature = ir.FunctionType(INT, [POINTER]).as_pointer()
-    callee = emit().inttoptr(api.item(API[function]).raw, signature)
-    return request, Value(emit().call(callee, [request.address.raw]))
+    address = _follow(frame, FRAME["api"]).item(API[function])
+    callee = emit().inttoptr(address.raw, ir.FunctionType(INT, [POINTER]).as_pointer())
+    return Value(emit().call(callee, [request.address.raw]))
 
 
-def _words(address: ir.Value) -> View:
-    return View(Value(address), (0,), (1,), INT)
+def words(address: Value) -> View:
+    """Memory as 64-bit words, however many there are."""
+    return View(address, (0,), (1,), INT)
 
 
 def _follow(structure: View, *places: int) -> View:
     """Go through the address at each place in turn."""
     for place in places:
-        structure = _words(emit().load(structure[place].address.raw, typ=POINTER))
+        structure = words(Value(emit().load(structure[place].address.raw, typ=POINTER)))
     return structure
 
 
-def _as_word(address: ir.Value) -> Value:
-    return Value(emit().ptrtoint(address, INT))
+def _as_word(address: Value) -> Value:
+    return Value(emit().ptrtoint(address.raw, INT))

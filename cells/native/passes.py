@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from cells.cell import Cell
@@ -73,6 +74,14 @@ def backward(
     if wanted.x:
         d_x = done.d_x.reshape(job.x.shape).astype(job.x.dtype)
     return d_weights, d_x, _unstack(done.d_state, job.state)
+
+
+def as_records(cell: Cell, parts: list[Array]) -> Array:
+    """What `forward` would save, from each part of `Records` as an array [T, B, H]."""
+    steps, batch, width = parts[0].shape
+    rows = _pad(jnp.stack(parts, 2).astype(jnp.float32)).reshape(steps * batch, -1)
+    spare = _records(cell, width).shape[0] - rows.shape[1]
+    return lax.bitcast_convert_type(jnp.pad(rows, [(0, 0), (0, spare)]), jnp.uint32)
 
 
 def _workspace(cell: Cell, tuning: Tuning, job: Job, packed_w: Any) -> Workspace:

@@ -35,11 +35,11 @@ class Steps(NamedTuple):
     backward: Program
 
     @classmethod
-    def of(cls, cell: Cell, width: int) -> "Steps":
+    def of(cls, cell: Cell, shape: tuple[int, ...]) -> "Steps":
         """Traced afresh each time, as `jit` would, in case the cell reads a value that changed."""
         memory = jax.tree.map(lambda _: np.float32, cell.initial)
         dtypes = memory, [np.float32] * len(cell.gates), np.bool_
         return cls(
-            Program(partial(_forward, cell), width, *dtypes),
-            Program(partial(_backward, cell), width, *dtypes, (np.float32, memory)),
+            Program(partial(_forward, cell), shape, *dtypes),
+            Program(partial(_backward, cell), shape, *dtypes, (np.float32, memory)),
         )

@@ -56,7 +56,7 @@ class Team(Solo):
             yield self._task.value - first
             add_atomically(self._counters[DONE], 1)
             self._task.value = add_atomically(self._counters[TAKEN], 1)
-        _wait(self._counters[DONE], self._end.value)
+        wait_for(self._counters[DONE], self._end.value)
 
     def shares(self, size: Int, multiple: int = 1) -> Iterator[slice]:
         """Slices that cover `0..size`, about one a thread, and start at multiples of `multiple`."""
@@ -75,7 +75,7 @@ def add_atomically(counter: View, amount: int) -> Value:
 
 
 @routine
-def _wait(counter: View, goal: Value) -> None:
+def wait_for(counter: View, goal: Value) -> None:
     looks = Variable(0)
     read = partial(emit().load_atomic, counter.address.raw, "acquire", 8, typ=INT)
     with while_(lambda: Value(read()) < goal):

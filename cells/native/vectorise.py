@@ -60,13 +60,14 @@ TAKE_FLAGS = {"and", "or", "not", "select_n", "convert_element_type", "broadcast
 
 
 class Program:
-    """`function`, traced for `width` units and trees of `dtypes`. Equal equations compare equal."""
+    """`function`, traced for trees of `dtypes` in `shape`. Equal equations compare equal."""
 
-    def __init__(self, function: Callable[..., Any], width: int, *dtypes: Any) -> None:
-        arguments = jax.tree.map(lambda dtype: jax.ShapeDtypeStruct((1, width), dtype), dtypes)
+    def __init__(self, function: Callable[..., Any], shape: tuple[int, ...], *dtypes: Any) -> None:
+        arguments = jax.tree.map(lambda dtype: jax.ShapeDtypeStruct(shape, dtype), dtypes)
         self._traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         self._results = jax.tree.structure(shapes)
-        self.unsupported = next(_unsupported(self._traced), None)
+        odd = (f"a {x.dtype} result" for x in self._traced.out_avals if x.dtype != np.float32)
+        self.unsupported = next(_unsupported(self._traced), None) or next(odd, None)
         self._equations = None if self.unsupported else _spell(self._traced)
 
     def __call__(self, *vectors: Any) -> Any:

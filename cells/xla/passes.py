@@ -4,6 +4,7 @@ A step does only what depends on the step before it. All other products are made
 straight from and into the caller's layout.
 """
 
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -62,11 +63,7 @@ def forward(
                 h, memory = state
                 su = times_u(job.scaled(h))
                 squashed = [squash(run, xw, k, su) for run in runs]
-                gates = [
-                    _gate(cell, j, part)
-                    for run, joined in zip(runs, squashed, strict=True)
-                    for j, part in by_gate(run, joined).items()
-                ]
+                gates = _gates(cell, runs, squashed)
                 new_memory, h = cell.update(memory, *gates)
                 return (h, new_memory), (memory, squashed) if save else ((), [])
 
@@ -139,6 +136,11 @@ def backward(
     return d_weights, d_x, d_state
 
 
+def saved_gates(cell: Cell, saved: Residuals) -> list[Array]:
+    """Each activated gate, for all steps in running order."""
+    return _gates(cell, _runs(cell), saved.runs)
+
+
 def _chunk(job: Job, time: Timeline, start: Any, tuning: Tuning) -> Job:
     """With time first, so that each step's share of a product is contiguous."""
     part = job.map_steps(lambda x: time.read_span(x, start, tuning.chunk).swapaxes(0, time.axis))
@@ -152,6 +154,11 @@ def _runs(cell: Cell) -> list[tuple[int, ...]]:
         return j in cell.inputs, j in cell.recurrent, "tanh" if cell == LSTM else cell.gates[j]
 
     return [tuple(run) for _, run in groupby(range(len(cell.gates)), kind)]
+
+
+def _gates(cell: Cell, runs: Sequence[tuple[int, ...]], squashed: list[Array]) -> list[Array]:
+    parts = (by_gate(run, joined) for run, joined in zip(runs, squashed, strict=True))
+    return [_gate(cell, j, x) for part in parts for j, x in part.items()]
 
 
 def _gate(cell: Cell, j: int, squashed: Array) -> Array:

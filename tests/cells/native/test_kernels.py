@@ -15,14 +15,17 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llvmlite import ir
 from random_jobs import evaluate, random_job, with_gradients
 from recurrent_oracle import assert_close, make, normal, random_like
 
 from cells import native, reference
 from cells.job import Wanted
-from cells.native import custom_call, handler, host, passes
+from cells.native import handler, host, language, passes, portable, team
+from cells.native.handler import ELEMENTS
 from cells.native.steps import Steps
 from cells.native.tuning import Tuning
+from cells.native.views import View
 from cells.timeline import Timeline
 
 # Sums here have hundreds of terms, in another order than the plain scan's.
@@ -87,20 +90,28 @@ def guarded(x, at_end):
 
 
 @cache
-def compiled_work(tree, variant, slots):
-    module = handler.handler_module(partial(custom_call._emit_kernel, tree, variant), slots)
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(host.compile_function(module, "work"))
+def compiled_work(tree, variant, types):
+    """A function of the team's counters, followed by each array's address and sizes."""
+    function = ir.Function(ir.Module(), ir.FunctionType(language.VOID, [language.POINTER]), "work")
+    with language.define(function) as (address,):
+        block, place, views = handler.words(address), team.COUNTER_WORDS, []
+        for rank, dtype in types:
+            shape = tuple(block.item(place + 1 + axis) for axis in range(rank))
+            views.append(View.dense(handler._follow(block, place).address, shape, ELEMENTS[dtype]))
+            place += 1 + rank
+        jax.tree.unflatten(tree, views).kernel(variant, team.Team(block, language.constant(3)))
+        language.emit().ret_void()
+    address = host.compile_function(str(function.module), "work")
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
 
 
-def launch_between_guards(at_end, arrays, variant, threads):
-    """`launch` without XLA, which puts arrays side by side. One thread does all the work."""
+def launch_between_guards(at_end, arrays, variant, _):
+    """`launch` without XLA, which puts arrays side by side. One thread does the work of three."""
     leaves, tree = jax.tree.flatten(arrays)
     buffers = [guarded(getattr(leaf, "array", leaf), at_end) for leaf in leaves]
-    block = np.zeros(handler.ARRAYS, np.int64)
-    block[[handler.THREADS, handler.WORKING, handler.MEMBERS]] = threads, 2, 1
-    block = np.concatenate([block, *([x.ctypes.data, *x.shape] for x in buffers)])
-    slots = tuple(handler.Slot(False, 0, x.ndim, x.dtype.name) for x in buffers)
-    compiled_work(tree, variant, slots)(block.ctypes.data)
+    sizes = (word for x in buffers for word in (x.ctypes.data, *x.shape))
+    block = np.array([0] * team.COUNTER_WORDS + list(sizes))
+    compiled_work(tree, variant, tuple((x.ndim, x.dtype.name) for x in buffers))(block.ctypes.data)
     return jax.tree.unflatten(tree, buffers)
 
 
@@ -114,7 +125,7 @@ def launch_between_guards(at_end, arrays, variant, threads):
 def test_any_sizes_stay_inside_their_arrays_and_use_no_rubbish(sizes, tuning, time, alive):
     layer = make("gru", *sizes[:2])
     job, cell = random_job(layer, time, *sizes[2:], alive), layer.cell
-    steps = Steps.of(cell, layer.hidden_size)
+    steps = Steps.of(cell, job.state[0].shape)
     expected = jax.jit(partial(with_gradients, partial(reference.run, cell, time)))(job)
     for at_end in False, True:
         with pytest.MonkeyPatch.context() as patch:
@@ -138,3 +149,33 @@ def test_a_gradient_is_the_same_when_the_others_are_skipped(wanted):
 
     got, expected = (jax.jit(jax.grad(partial(loss, b), wanted)) for b in ("native", "reference"))
     assert_close(got(*arguments), expected(*arguments))
+
+
+@pytest.mark.parametrize("case", ["one thread", "groups", "columns"])
+def test_the_backward_kernel_reads_residuals_that_plain_jax_made(case):
+    kind, size, width, batch, time, tuning = CASES[case]
+    layer = make(kind, size, width)
+    job, cell = random_job(layer, time, batch=batch), layer.cell
+
+    def gradients(job):
+        result, saved = portable.forward(cell, time, tuning.groups, job)
+        step = Steps.of(cell, (batch, width)).backward
+        return passes.backward(cell, step, tuning, job, saved, random_like(result), Wanted())
+
+    expected = evaluate(partial(reference.run, cell, time), job)[2]
+    assert_close(jax.jit(gradients)(job), expected, TOLERANCE)
+
+
+def test_callbacks_that_run_a_layer_on_every_thread_do_not_deadlock():
+    script = """
+import jax, numpy as np, nnlib as nn
+layer, x = nn.LSTM.init(jax.random.key(0), 32, 32), np.ones((2, 16, 40, 32), "f")
+inner = jax.jit(lambda x: layer(x)[0])
+on_host = lambda y: np.asarray(inner(np.asarray(y)))
+twice = jax.pmap(lambda x: jax.pure_callback(on_host, x, inner(x)))
+expected = inner(inner(x[0]))
+assert all((np.asarray(twice(x)) == expected).all() for _ in range(100))
+"""
+    settings = {"JAX_NUM_CPU_DEVICES": "2", "NPROC": "2", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", script], env=os.environ | settings, timeout=200)
+    assert done.returncode == 0

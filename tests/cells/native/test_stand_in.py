@@ -53,3 +53,13 @@ def test_nested_and_empty_vmaps_over_weights():
     assert_close(mapped("native")(layers), mapped("reference")(layers), 2e-4)
     none = mapped("native")(jax.tree.map(lambda w: w[:0], layers))
     assert none.weights[0].bias.shape == (0, 3, 16)
+
+
+def test_a_pullback_from_an_exported_program_runs_in_this_one():
+    value, pull = jax.export.export(jax.jit(lambda x: jax.vjp(loss, x)))(X).call(X)
+    assert_close((value, pull(1.0)), EXPECTED(X))
+
+
+def test_an_export_for_any_batch_and_length():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, 3"), X.dtype)
+    assert_close(jax.export.export(jax.jit(lambda x: LAYER(x)))(shape).call(X), LAYER(X))

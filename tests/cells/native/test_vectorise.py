@@ -78,3 +78,11 @@ def test_a_retraced_cell_sees_a_value_that_has_changed():
     layer(x, backend="native")
     scale[0] = 0.5
     assert_close(layer(x[:2], backend="native"), layer(x[:2], backend="reference"))
+
+
+def test_a_cell_with_no_gradient_still_serves_for_inference():
+    def update(memory, forget, x):
+        return forget * memory + jax.pure_callback(np.sin, x, x), memory
+
+    layer, x = layer_of(update), normal(2, 5, 3)
+    assert_close(layer(x), layer(x, backend="reference"))
