@@ -26,6 +26,7 @@ from cells.native.language import (
     Variable,
     allocate,
     as_value,
+    at_least,
     at_most,
     constant,
     define,
@@ -34,8 +35,9 @@ from cells.native.language import (
     routine,
     span,
     when,
+    where,
 )
-from cells.native.team import COUNTER_WORDS, Team, add_atomically, wait_for
+from cells.native.team import JOINED, LINE, THREADS, Team, add_atomically, counter_words, wait_for
 from cells.native.views import View
 
 MAJOR_VERSION, MINOR_VERSION = 0, 3
@@ -46,8 +48,8 @@ METADATA = {"in_extension": 3, "version": 3, "traits": 4}
 BUFFER = {"data": 3, "rank": 4, "sizes": 5}
 API = {"schedule": 17, "count_threads": 18}
 
-# The same for the block. It starts with the team's counters.
-CALL, THREADS, JOINED, LEFT, HOLDERS, BLOCK_WORDS = range(COUNTER_WORDS, COUNTER_WORDS + 6)
+# The same for the block. The team's counters follow these.
+CALL, MEMBERS, BY_MEMBERS, LEFT, HOLDERS, TEAM = *range(5), LINE
 CLOSED = 1 << 32  # Added to JOINED when the work is done.
 
 ELEMENTS = {"float32": FLOAT, "uint32": FLOAT, "int32": INT32, "bool": BYTE}
@@ -67,10 +69,12 @@ class Slot(NamedTuple):
 
 def handler_module(kernel: Kernel, slots: Sequence[Slot]) -> str:
     """LLVM IR with a function "handle", for XLA to call."""
-    module, takes_block = ir.Module(), ir.FunctionType(VOID, [POINTER])
-    with define(work := ir.Function(module, takes_block, "work")) as (block,):
-        _work(kernel, slots, words(block))
-    with define(helper := ir.Function(module, takes_block, "help")) as (block,):
+    module = ir.Module()
+    work = ir.Function(module, ir.FunctionType(VOID, [POINTER, INT]), "work")
+    with define(work) as (block, rank):
+        _work(kernel, slots, words(block), rank)
+    helper = ir.Function(module, ir.FunctionType(VOID, [POINTER]), "help")
+    with define(helper) as (block,):
         _help(work, words(block))
     with define(ir.Function(module, ir.FunctionType(INT, [POINTER]), "handle")) as (frame,):
         _handle(work, helper, words(frame))
@@ -89,23 +93,30 @@ def _handle(work: ir.Function, helper: ir.Function, frame: View) -> None:
     error = _request(frame, "count_threads", _as_word(pool.address))
     with when(error != 0):
         emit().ret(error.raw)
-    wanted = replace(_follow(frame, FRAME["operands"], 0, BUFFER["data"]), element=INT32)
-    threads = at_most(wanted.item(0), pool.item(0))
+    # `vmap` gives every array the same leading axes. Threads share the members along those, if
+    # that keeps more of them busy than sharing the work within a member.
+    scalar, members = _follow(frame, FRAME["operands"], 0), Variable(1)
+    for axis in span(0, scalar.item(BUFFER["rank"])):
+        members.value *= _follow(scalar, BUFFER["sizes"]).item(axis)
+    wanted = replace(_follow(scalar, BUFFER["data"]), element=INT32).item(0)
+    threads = at_most(at_least(wanted, members.value), pool.item(0))
 
-    block = words(external("calloc", POINTER, constant(BLOCK_WORDS), constant(8)))
-    block[CALL] = _as_word(frame.address)
-    block[THREADS] = block[HOLDERS] = threads
+    block = words(external("calloc", POINTER, as_value(TEAM + counter_words(threads)), constant(8)))
+    block[CALL], block[MEMBERS] = _as_word(frame.address), members.value
+    block[BY_MEMBERS] = where(threads > wanted, 1, 0)
+    block[TEAM + THREADS] = block[HOLDERS] = threads
     for _ in span(1, threads):  # This fails only if there is no pool, which counting has ruled out.
         _request(frame, "schedule", _as_word(Value(helper)), _as_word(block.address))
-    emit().call(work, [block.address.raw])
-    wait_for(block[LEFT], add_atomically(block[JOINED], CLOSED))
+    emit().call(work, [block.address.raw, constant(0).raw])
+    wait_for(block[LEFT], add_atomically(block[TEAM + JOINED], CLOSED))
     _let_go(block)
     emit().ret(constant(0).raw)
 
 
 def _help(work: ir.Function, block: View) -> None:
-    with when(add_atomically(block[JOINED], 1) < CLOSED):
-        emit().call(work, [block.address.raw])
+    rank = add_atomically(block[TEAM + JOINED], 1) + 1
+    with when(rank < CLOSED):
+        emit().call(work, [block.address.raw, rank.raw])
         add_atomically(block[LEFT], 1)
     _let_go(block)
     emit().ret_void()
@@ -116,14 +127,11 @@ def _let_go(block: View) -> None:
         external("free", VOID, block.address)
 
 
-def _work(kernel: Kernel, slots: Sequence[Slot], block: View) -> None:
-    """`vmap` gives every array the same leading axes, and the kernel runs for each member."""
-    frame, count = _follow(block, CALL), Variable(1)
-    scalar = _follow(frame, FRAME["operands"], 0)
-    mapped_axes = scalar.item(BUFFER["rank"])
-    for axis in span(0, mapped_axes):
-        count.value *= _follow(scalar, BUFFER["sizes"]).item(axis)
-    members, team = count.value, Team(block, block.item(THREADS))
+def _work(kernel: Kernel, slots: Sequence[Slot], block: View, rank: Value) -> None:
+    frame, members = _follow(block, CALL), block.item(MEMBERS)
+    mapped_axes = _follow(frame, FRAME["operands"], 0).item(BUFFER["rank"])
+    by_members = block.item(BY_MEMBERS) != 0
+    across, team = (Team.or_alone(flag, block[TEAM:], rank) for flag in (by_members, ~by_members))
 
     def stack(slot: Slot) -> View:
         buffer = _follow(frame, FRAME["results" if slot.written else "operands"], slot.position)
@@ -132,10 +140,10 @@ def _work(kernel: Kernel, slots: Sequence[Slot], block: View) -> None:
         return View.dense(_follow(buffer, BUFFER["data"]).address, shape, ELEMENTS[slot.dtype])
 
     stacks = list(map(stack, slots))
-    for _ in team.each(1):
+    with when(rank == 0):
         for array in (array for array, slot in zip(stacks, slots, strict=True) if slot.written):
             _prefer_huge_pages(_as_word(array.address), _as_word(array[members].address))
-    for member in span(0, members):
+    for member in across.each(members):
         kernel(team, [array[member] for array in stacks])
     emit().ret_void()
 

@@ -47,9 +47,10 @@ def _lower(context: Any, *leaves: Any, kernel: Any, stand_in: Any) -> Any:
 
 
 def _map(leaves: Any, axes: Any, **functions: Any) -> Any:
+    """The first leaf is a weight. A kernel would pack shared weights again for each member."""
     mapped = {name: jax.vmap(function, tuple(axes)) for name, function in functions.items()}
-    empty = any(x.size == 0 for x in leaves)  # The kernel would have no memory at all to work in.
-    results = mapped["stand_in"](*leaves) if empty else _choice.bind(*leaves, **mapped)
+    suits_kernel = axes[0] is not None and leaves[0].size > 0
+    results = _choice.bind(*leaves, **mapped) if suits_kernel else mapped["stand_in"](*leaves)
     return results, [0] * len(results)
 
 

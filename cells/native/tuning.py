@@ -8,8 +8,12 @@ from cells.job import Job
 from cells.timeline import Timeline
 
 CHUNK_ROWS = 192
-WAKING_COST = 2_000_000  # In multiply-adds: what a thread must have to do, to be worth waking.
-WAITING_COST = 16_000  # The same for each thread's part in the waits of one step.
+SMALL_WEIGHTS = 1 << 17  # This many floats fit in a core's own cache.
+
+# Costs, in the time of a multiply-add.
+GATE_COST, ROW_COST = 32, 1_000  # Of one unit's gate, and of visiting one step of one row.
+WAKING_COST = 1_000_000  # What a thread must have to do, to be worth waking.
+WAITING_COST = 32_000  # Of each thread's part in the waits of one step.
 
 
 @dataclass(frozen=True)
@@ -33,12 +37,15 @@ class Tuning:
 
 def tune(job: Job, time: Timeline) -> Tuning:
     steps, (batch, width) = job.x.shape[time.axis], job.state[0].shape
-    count, step_cost = steps * batch, batch * job.weights.recurrent.size
-    cost = count * (job.weights.input.size + job.weights.recurrent.size)
-    threads = min(len(os.sched_getaffinity(0)), cost // WAKING_COST)
-    by_rows = max(1, min(threads, batch, count // width))
-    by_columns = min(threads, width // 32, math.isqrt(step_cost // WAITING_COST))
+    count, weights = steps * batch, job.weights.input.size + job.weights.recurrent.size
+    step_cost = batch * (weights + GATE_COST * job.weights.bias.size + ROW_COST)
+    threads = min(len(os.sched_getaffinity(0)), steps * step_cost // WAKING_COST)
+    # The groups' copies of the gradients should not outweigh what is saved of the steps.
+    steps_a_copy = min(width, 64) if weights <= SMALL_WEIGHTS else width
+    by_rows = max(1, min(threads, batch, count // steps_a_copy))
+    by_columns = min(threads, width // 16, math.isqrt(step_cost // WAITING_COST))
+    chunk = min(count, CHUNK_ROWS)
     # Wide weights outgrow a core's cache, and by columns each core reads only its share of them.
     if by_columns > by_rows or (by_columns == by_rows and width > 256):
-        return Tuning(by_columns, 1, min(CHUNK_ROWS, count))
-    return Tuning(by_rows, by_rows, min(CHUNK_ROWS, count))
+        return Tuning(by_columns, 1, chunk)
+    return Tuning(by_rows, by_rows, chunk)

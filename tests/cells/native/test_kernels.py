@@ -94,12 +94,12 @@ def compiled_work(tree, variant, types):
     """A function of the team's counters, followed by each array's address and sizes."""
     function = ir.Function(ir.Module(), ir.FunctionType(language.VOID, [language.POINTER]), "work")
     with language.define(function) as (address,):
-        block, place, views = handler.words(address), team.COUNTER_WORDS, []
+        block, place, views = handler.words(address), team.counter_words(3), []
         for rank, dtype in types:
             shape = tuple(block.item(place + 1 + axis) for axis in range(rank))
             views.append(View.dense(handler._follow(block, place).address, shape, ELEMENTS[dtype]))
             place += 1 + rank
-        jax.tree.unflatten(tree, views).kernel(variant, team.Team(block, language.constant(3)))
+        jax.tree.unflatten(tree, views).kernel(variant, team.Team(block, language.constant(0)))
         language.emit().ret_void()
     address = host.compile_function(str(function.module), "work")
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
@@ -110,7 +110,8 @@ def launch_between_guards(at_end, arrays, variant, _):
     leaves, tree = jax.tree.flatten(arrays)
     buffers = [guarded(getattr(leaf, "array", leaf), at_end) for leaf in leaves]
     sizes = (word for x in buffers for word in (x.ctypes.data, *x.shape))
-    block = np.array([0] * team.COUNTER_WORDS + list(sizes))
+    block = np.array([0] * team.counter_words(3) + list(sizes))
+    block[team.THREADS] = 3
     compiled_work(tree, variant, tuple((x.ndim, x.dtype.name) for x in buffers))(block.ctypes.data)
     return jax.tree.unflatten(tree, buffers)
 
