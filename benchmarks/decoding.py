@@ -133,7 +133,7 @@ def sampling(batch, steps, hidden, vocabulary):
 
 
 JOBS = [
-    ("Decoder gradient (B, T = S, H)", training, [(32, 16, 128), (64, 24, 256)]),
+    ("Decoder gradient (B, T = S, H)", training, [(4, 20, 256), (16, 20, 512), (64, 24, 256)]),
     ("Beam search (B, T, H, V, beams)", searching, [(1, 24, 256, 8000, 5), (32, 24, 256, 8000, 5)]),
     ("Sampling (B, T, H, V)", sampling, [(32, 24, 256, 8000)]),
 ]

@@ -3,9 +3,11 @@
 usage: python benchmarks/workloads.py [padding streaming ...]
 """
 
+import itertools
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import flax.linen as linen
@@ -14,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import torch
+from layers import measure
 from peers import KEY, normal, with_backward
 from settings import plain_scan
 from timing import compiled, in_turns, print_header, print_machine, print_row
@@ -74,6 +77,13 @@ def streaming():
     report("One eager `step` at batch 1, H = 128", seconds)
 
 
+def inference():
+    for kind in "lstm", "gru":
+        for batch, width in itertools.product((1, 64), (48, 160, 384)):
+            seconds, _ = measure(kind, normal(batch, 80, width), backward=False, backend="auto")
+            report(f"{kind.upper()} inference at 80, {batch}, {width}", seconds)
+
+
 def against_plain_scan(case, wrap, *arguments):
     runs = {"nnlib": outputs, "plain scan": plain_scan}
     report(case, in_turns({k: compiled(wrap(f), *arguments).run for k, f in runs.items()}))
@@ -107,21 +117,24 @@ def eager():
         report(f"An eager call at {steps}, {batch}, {width}", in_turns(contenders))
 
 
-def compiling():
+def compile_seconds(name):
     def direction():
         return linen.RNN(linen.OptimizedLSTMCell(128))
 
     x = normal(16, 50, 128)
-    rival = linen.Sequential([linen.Bidirectional(direction(), direction()) for _ in range(4)])
-    models = {
-        "nnlib": (outputs, nn.LSTM.init(KEY, 128, 128, layers=4, bidirectional=True)),
-        "Flax": (rival.apply, rival.init(KEY, x)),
-    }
-    times = {name: [] for name in models}
-    for name, (apply, model) in 3 * list(models.items()):
-        jax.clear_caches()
-        gradient = jax.grad(lambda model, x, apply=apply: jnp.sum(apply(model, x) ** 2))
-        times[name].append(compiled(gradient, model, x).compile_seconds)
+    if name == "nnlib":
+        apply, model = outputs, nn.LSTM.init(KEY, 128, 128, layers=4, bidirectional=True)
+    else:
+        rival = linen.Sequential([linen.Bidirectional(direction(), direction()) for _ in range(4)])
+        apply, model = rival.apply, rival.init(KEY, x)
+    gradient = jax.grad(lambda model, x: jnp.sum(apply(model, x) ** 2))
+    return compiled(gradient, model, x).compile_seconds
+
+
+def compiling():
+    """Each time in a new process, because nnlib keeps its CPU kernels once they are compiled."""
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        times = {name: list(pool.map(compile_seconds, 3 * [name])) for name in ("nnlib", "Flax")}
     seconds = {name: statistics.median(each) for name, each in times.items()}
     report("Compiling a 4-layer bidirectional gradient", seconds)
 
@@ -133,9 +146,9 @@ def importing():
 
 
 if __name__ == "__main__":
-    cases = padding, streaming, episodes, thin, eager, compiling, importing
+    cases = padding, streaming, inference, episodes, thin, eager, compiling, importing
     print_machine()
-    print_header("LSTM (sizes are T, B, H)", "ms", "Time of the others, over nnlib's")
+    print_header("Case (an LSTM unless named; T, B, H)", "ms", "Time of the others, over nnlib's")
     for case in cases:
         if case.__name__ in sys.argv[1:] or not sys.argv[1:]:
             case()
