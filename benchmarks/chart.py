@@ -17,7 +17,7 @@ for ax, kind in zip(axes, ["LSTM", "GRU"], strict=True):
     )
     for (peer, mark), column in zip(MARKS.items(), columns, strict=False):
         ax.semilogx([float(cell[:-1]) for cell in column], shapes, mark, label=peer, markersize=5)
-    ticks = [1, 2, 4] if kind == "LSTM" else [1, 2, 4, 8, 16, 32]
+    ticks = [1, 2, 4, 8] if kind == "LSTM" else [1, 2, 4, 8, 16, 32, 64, 128]
     ax.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     ax.minorticks_off()
     ax.axvline(1, color="black", linewidth=0.8)

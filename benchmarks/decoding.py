@@ -1,9 +1,7 @@
 """The conditional GRU's gradient, beam search and sampling, beside the usual ways to write them.
 
-python benchmarks/decoding.py [--tiny]
+python benchmarks/decoding.py
 """
-
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -139,11 +137,11 @@ JOBS = [
 ]
 
 
-def main(tiny):
+def main():
     print_machine()
     print_header("Job", "Sizes", "Way", "ms", "Time / nnlib's", "Scratch MB", "Compile s")
     for title, job, cases in JOBS:
-        for sizes in [(3,) * len(cases[0])] if tiny else cases:
+        for sizes in cases:
             ways = job(*sizes)
             seconds = in_turns({name: way.run for name, way in ways.items()})
             for name, way in ways.items():
@@ -153,4 +151,4 @@ def main(tiny):
 
 
 if __name__ == "__main__":
-    main("--tiny" in sys.argv)
+    main()

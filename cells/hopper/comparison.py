@@ -14,11 +14,9 @@ from cells.timeline import Timeline
 TOLERANCE = 2e-2  # Relative, in norm: a few roundings to bfloat16's eight bits.
 
 
-def compare_with_xla(
-    kernel: Any, cell: Cell, dtype: Any, width: int, steps: int = 7, batch: int = 19
-) -> None:
+def compare_with_xla(kernel: Any, cell: Cell, dtype: Any, width: int) -> None:
     """Raise unless values and all gradients agree, with random masks, resets and states."""
-    rng = np.random.default_rng(0)
+    rng, steps, batch = np.random.default_rng(0), 7, 19  # Odd sizes, which need padding.
 
     def normal(*shape: int) -> Any:
         return rng.standard_normal(shape, np.float32)
