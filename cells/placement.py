@@ -30,19 +30,20 @@ def is_spread(x: Any) -> bool:
 
 
 def batch_parallel(function: Callable[..., Any], x: Any, batch_axis: int) -> Callable[..., Any]:
-    """Let the compiler place `function`'s work even where the mesh has explicit axes.
+    """Let the compiler place `function`'s work even if an argument's mesh has explicit axes.
 
     `function` returns outputs that are sharded like the batch of `x`, and a batch-first state.
     """
-    sharding = jax.typeof(x).sharding
-    if not sharding.mesh.explicit_axes:
-        return function
-    batch = sharding.spec[batch_axis]
+    batch = jax.typeof(x).sharding.spec[batch_axis]
     specs = PartitionSpec(*[None] * batch_axis, batch), PartitionSpec(batch)
 
     def run(*args: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(sharding.mesh):
-            placed = tuple(NamedSharding(sharding.mesh, spec) for spec in specs)
+        meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
+        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+        if mesh is None:
+            return function(*args)
+        with jax.sharding.use_abstract_mesh(mesh):
+            placed = tuple(NamedSharding(mesh, spec) for spec in specs)
             return jax.sharding.auto_axes(function, out_sharding=placed)(*args)
 
     return run

@@ -39,6 +39,15 @@ def check_sharded_gradients():
         assert not moves, f"{kind} sharding moves activations: {moves}"
 
 
+def check_plain_input_beside_arrays_on_a_mesh():
+    layer, x, state = make("gru"), normal(8, 5, 3), normal(8, 1, 4)
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
+    gradient = jax.jit(jax.value_and_grad(lambda f, state: jnp.sin(f(x, state)[0]).sum()))
+    expected = gradient(layer, state)
+    assert_close(gradient(jax.device_put(layer, NamedSharding(mesh, P())), state), expected)
+    assert_close(gradient(layer, jax.device_put(state, NamedSharding(mesh, P("data")))), expected)
+
+
 def test_sharded_gradients_match_one_device_without_gathering():
     # The number of devices is fixed when JAX starts, so this needs a process of its own.
     settings = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
@@ -51,3 +60,4 @@ def test_sharded_gradients_match_one_device_without_gathering():
 
 if __name__ == "__main__":
     check_sharded_gradients()
+    check_plain_input_beside_arrays_on_a_mesh()
