@@ -1,6 +1,7 @@
 """Settings shared by the tests and the doctests."""
 
 import os
+from importlib.util import find_spec
 
 # Compiling is nearly all of the suite's work, so make it cheap. Set to 0 to test optimised code.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
@@ -15,6 +16,9 @@ import numpy as np
 import pytest
 
 import nnlib
+
+# llvmlite is installed only where the CPU kernel runs.
+collect_ignore = [] if find_spec("llvmlite") else ["cells/native"]
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=12, database=None

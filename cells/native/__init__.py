@@ -6,6 +6,7 @@ The kernel's modules import LLVM, which is slow, so they load only when it may r
 import platform
 import sys
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import jax.numpy as jnp
@@ -41,8 +42,8 @@ def run(cell: Cell, time: Timeline, job: Job, tuning: Tuning | None = None) -> R
 
 def obstacle(cell: Cell, x: Array, width: int, dtype: Any) -> str | None:
     """Why the kernel cannot run this at all, if it cannot. `dtype` is the state's."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        return "the CPU kernel needs Linux on x86-64"
+    if (sys.platform, platform.machine()) != ("linux", "x86_64") or not find_spec("llvmlite"):
+        return "the CPU kernel needs llvmlite, and Linux on x86-64"
     if dtype != jnp.float32:
         return f"the CPU kernel computes in float32, not {dtype}"
     if x.size // x.shape[-1] >= 2**31:

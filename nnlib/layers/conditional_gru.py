@@ -185,7 +185,8 @@ def _run(
 def _run_once(
     layer: ConditionalGRU, x: Array, state: Any, source: Source, mask: Any
 ) -> tuple[Attended, Array]:
-    live = None if mask is None else mask[..., None].astype(bool)
+    x, live = live_steps(x, None, mask)
+    live = None if live is None else live[..., None]
     matrices, constants, state = _operands(layer, x, state, source)
     xw = multiply(zero_unless(live, x), jnp.asarray(layer.first.input, operand_dtype(x)))
     state, outputs = _advance(

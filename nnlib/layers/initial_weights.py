@@ -30,11 +30,9 @@ def draw_weights(
     """A field's key does not depend on which others are used, nor on the stack's depth."""
 
     def draw(index: int, shapes: Mapping[str, tuple[int, ...]]) -> RecurrentWeights:
-        keys = dict(
-            zip(shapes, jax.random.split(jax.random.fold_in(key, index), len(shapes)), strict=True)
-        )
-        return RecurrentWeights(
-            **{name: rule(keys[name], shapes[name], dtype) for name, rule in rules.items()}
-        )
+        split = jax.random.split(jax.random.fold_in(key, index), len(shapes))
+        keys = dict(zip(shapes, split, strict=True))
+        drawn = {name: rule(keys[name], shapes[name], dtype) for name, rule in rules.items()}
+        return RecurrentWeights(**drawn)
 
     return tuple(draw(index, each) for index, each in enumerate(shapes))

@@ -17,6 +17,9 @@ import cells
 
 def loss(layer, x, lengths):
     outputs, state = layer(x, lengths=lengths)
+    outputs += layer(x, backend="xla")[
+        0
+    ]  # What an accelerator runs, and a CPU does not by default.
     fused = cells.gru_step(x[:, 0, :1], x[:, 1], x[:, 2], layer.weights[0].bias[:3], lengths)
     return jnp.sin(outputs).sum() + state.c.sum() + fused.sum()
 

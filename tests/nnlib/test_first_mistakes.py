@@ -43,6 +43,9 @@ def test_a_slip_is_named(slip, kind, words):
 
 def test_what_cannot_be_checked_gives_nan():
     assert np.isnan(GRU(X, mask=jnp.asarray(ADDITIVE))[0]).any()
+    decoder = nn.ConditionalGRU.init(KEY, 3, 4, 3)
+    _, state = decoder.step(X[:, 0], None, decoder.prepare(X), mask=jnp.array([0, 0, -1e9, 0]))
+    assert np.isnan(state[2]).all()
     assert np.isnan(nn.binary_log_loss(jnp.array([2.0, 0.5]), jnp.ones(2)))
 
 
