@@ -24,6 +24,10 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
+def is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def check_counts(caller: str, *, least: int = 1, **counts: Any) -> None:
     for name, count in counts.items():
         if not is_integer(count) or count < least:

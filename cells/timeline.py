@@ -52,10 +52,14 @@ class Timeline(NamedTuple):
         leading = (steps, len(like)) if self.axis == 0 else (len(like), steps)
         return jnp.zeros_like(like, dtype, (*leading, width))
 
+    def as_run(self, x: Array) -> Array:
+        """`x` with time first, and its steps in running order."""
+        return x.swapaxes(0, self.axis)[:: -1 if self.reverse else 1]
+
     def in_running_order(self, run: Callable[[Job], Result], job: Job) -> Result:
         """For a `run` that wants time first and forwards, and `x` zero at dead steps."""
         order = slice(None, None, -1 if self.reverse else 1)
-        job = job.map_steps(lambda x: x.swapaxes(0, self.axis)[order])
+        job = job.map_steps(self.as_run)
         hs, state = run(job._replace(x=zero_unless(job.live, job.x)))
         return zero_unless(job.live, hs)[order].swapaxes(0, self.axis), state
 

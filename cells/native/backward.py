@@ -51,7 +51,7 @@ class Backward(NamedTuple):
                 d = Records.within(self.d_records[group, :count], cell, padded)
                 gather(crew, d.hs, self.d_outputs, schedule)
                 for wave in schedule.waves(backwards=True):
-                    part, d_part = (Records(*(view[wave] for view in x)) for x in (records, d))
+                    part, d_part = records.part(wave), d.part(wave)
                     for units in crew.shares(padded, LANES):
                         self._through_gates(variant, part, d_part, schedule.part(wave), units)
                     for units in crew.shares(padded, LANES):

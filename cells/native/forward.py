@@ -51,7 +51,7 @@ class Forward(NamedTuple):
                     for n, j in enumerate(variant.cell.inputs):
                         multiply(records.gates[:, j, units], xs, w[n, :, units], add=False)
                 for wave in schedule.waves():
-                    part = Records(*(view[wave] for view in records))
+                    part = records.part(wave)
                     self._gather_hs(crew, part, schedule.part(wave))
                     for units in crew.shares(padded, LANES):
                         self._step(variant, part, schedule.part(wave), units)

@@ -134,4 +134,4 @@ def _rows(*shape: int) -> jax.ShapeDtypeStruct:
 
 
 def _records(cell: Cell, width: int, *leading: int) -> jax.ShapeDtypeStruct:
-    return _rows(*leading, Records.parts(cell) * _padded(width))
+    return _rows(*leading, Records.row_count(cell) * _padded(width))

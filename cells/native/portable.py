@@ -20,12 +20,11 @@ def forward(cell: Cell, time: Timeline, groups: int, job: Job) -> tuple[Result, 
     """XLA drops the residuals unless they leave the program. Then a kernel may read them."""
     result, saved = passes.forward(cell, time, tuning.tune(job, time), job, save=True)
     gates = passes.saved_gates(cell, saved)
-    hs = zero_unless(job.keep, time.delay(saved.hs, job.state[0])).swapaxes(0, time.axis)
-    order = slice(None, None, -1 if time.reverse else 1)
-    parts = [*gates, *jax.tree.leaves(saved.memories), job.scaled(hs)[order]]
+    hs = time.as_run(zero_unless(job.keep, time.delay(saved.hs, job.state[0])))
+    parts = [*gates, *jax.tree.leaves(saved.memories), job.scaled(hs)]
 
     def in_running_order(x: Array) -> Array:
-        return x.reshape(job.x.shape[:2]).swapaxes(0, time.axis)[order].ravel()
+        return time.as_run(x.reshape(job.x.shape[:2])).ravel()
 
     places = jnp.arange(job.x.shape[0] * job.x.shape[1], dtype=jnp.int32)
     live = in_running_order(places >= 0 if job.live is None else job.live)

@@ -54,13 +54,16 @@ class Records(NamedTuple):
 
     @classmethod
     def within(cls, rows: View, cell: Cell, padded: Int) -> "Records":
-        gates, last = len(cell.gates), cls.parts(cell) - 1
+        gates, last = len(cell.gates), cls.row_count(cell) - 1
         shape, strides = (rows.shape[0], last + 1, padded), (rows.strides[0], padded, 1)
         parts = replace(rows, shape=shape, strides=strides)
         return cls(parts[:, :gates], parts[:, gates:last], parts[:, last])
 
+    def part(self, entries: slice) -> "Records":
+        return Records(*(view[entries] for view in self))
+
     @staticmethod
-    def parts(cell: Cell) -> int:
+    def row_count(cell: Cell) -> int:
         return len(cell.gates) + len(jax.tree.leaves(cell.initial)) + 1
 
 

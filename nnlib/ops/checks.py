@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from cells.checks import describe, is_integer
+from cells.checks import describe, is_integer, is_key
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -70,8 +70,7 @@ def check_floating(dtype: DTypeLike | None) -> np.dtype:
 
 
 def check_key(key: Any) -> None:
-    dtype = getattr(key, "dtype", np.dtype(object))
-    if dtype != np.uint32 and not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+    if not is_key(key) and getattr(key, "dtype", None) != np.uint32:
         raise Unmet("a PRNG key as its first argument", describe(key), TypeError)
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlib.training.keys import is_key
+from cells.checks import is_key
 
 VERSION = "1"
 

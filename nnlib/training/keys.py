@@ -1,17 +1,12 @@
-"""Recognising PRNG keys, typed or raw."""
+"""Taking a PRNG key, typed or raw."""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from cells.checks import describe
-
-
-def is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+from cells.checks import describe, is_key
 
 
 def as_key(caller: str, key: Any) -> PRNGKeyArray:

@@ -9,8 +9,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from cells.checks import describe
-from nnlib.training.keys import is_key
+from cells.checks import describe, is_key
 from nnlib.training.run_file import Trained
 
 
