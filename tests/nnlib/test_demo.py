@@ -1,5 +1,7 @@
 import re
+from importlib.util import find_spec
 
+import jax
 import numpy as np
 import pytest
 
@@ -14,7 +16,9 @@ def test_the_demo_beats_its_baseline_and_samples_the_text(cell, tmp_path, capsys
     demo.main(["--text", str(path), "--cell", cell, "--steps", "60"])
     report, sample = capsys.readouterr().out.split("Sample:\n")
     bits, baseline = map(float, re.search(r"character: (\S+) .*baseline: (.*)\)", report).groups())
-    assert bits < baseline / 2 and "Back end: " in report and "characters a second" in report
+    backend = "native" if find_spec("llvmlite") and jax.default_backend() == "cpu" else "xla"
+    assert bits < baseline / 2 and "characters a second" in report
+    assert f"Back end: {backend}" in report
     assert "raison" in sample and set(sample) <= set(TEXT)
 
 
