@@ -105,6 +105,9 @@ def thin():
         x = normal(1, steps, 32)
         against_plain_scan(f"{steps}, 1, 32, forward", lambda apply: apply, layer, x)
         against_plain_scan(f"{steps}, 1, 32, with backward", with_backward, layer, x, x)
+        programs = compiled(outputs, layer, x), compiled(with_backward(outputs), layer, x, x)
+        scratch = " and ".join(f"{each.scratch_bytes / 1e6:.2f}" for each in programs)
+        print_row(f"{steps}, 1, 32, scratch", "", f"{scratch} MB, forward and with backward")
 
 
 def eager():
