@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from cells.activations import ACTIVATIONS
+from cells.checks import Unmet, naming_errors
 from cells.pointwise import check_pointwise
 
 Memory = Any  # One array, or a tuple of them.
@@ -47,6 +48,7 @@ class Cell:
     backward: Callable[..., Pullback] | None
     holds_tracer: bool
 
+    @naming_errors
     def __init__(
         self,
         update: Callable[..., tuple[Memory, Array]],
@@ -57,7 +59,7 @@ class Cell:
         backward: Callable[..., Pullback] | None = None,
     ) -> None:
         if not gates or any(name not in ACTIVATIONS for name in gates):
-            raise ValueError(f"Cell needs gates drawn from {list(ACTIVATIONS)}, but got {gates!r}.")
+            raise Unmet(f"gates drawn from {list(ACTIVATIONS)}", repr(gates))
         vars(self).update(
             update=update,
             gates=tuple(gates),
@@ -95,10 +97,8 @@ def _gate_numbers(name: str, chosen: Sequence[int] | None, count: int) -> tuple[
     if chosen is None:
         return tuple(range(count))
     if not chosen or list(chosen) != [j for j in range(count) if j in chosen]:
-        raise ValueError(
-            f"Cell needs {name} to list one or more of the gates 0..{count - 1} in increasing "
-            f"order, but got {chosen!r}."
-        )
+        needed = f"{name} to list one or more of the gates 0..{count - 1} in increasing order"
+        raise Unmet(needed, repr(chosen))
     return tuple(chosen)
 
 
@@ -107,4 +107,4 @@ def _initial_values(initial: Any) -> float | tuple[float, ...]:
         return float(initial)
     if isinstance(initial, Sequence) and initial and all(isinstance(x, Real) for x in initial):
         return tuple(map(float, initial))
-    raise ValueError(f"Cell needs initial to be a number or a tuple of them, but got {initial!r}.")
+    raise Unmet("initial to be a number or a tuple of them", repr(initial))

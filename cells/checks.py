@@ -1,11 +1,51 @@
-"""Argument checks whose errors say what came and what was needed."""
+"""Argument checks whose errors name the function that was called, what came and what was needed.
 
-from typing import Any
+A check raises `Unmet`, and the public function around it, under `@naming_errors`, adds its name.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Unmet(Exception):
+    """A need that an argument does not meet. It reaches the user as an error of type `kind`."""
+
+    def __init__(self, needed: str, got: object, kind: type[Exception] = ValueError) -> None:
+        super().__init__(f"needs {needed}, but got {got}.")
+        self.kind = kind
+
+    def named(self, caller: str) -> Exception:
+        return self.kind(f"{caller} {self}")
+
+
+def naming_errors(function: Callable[P, R]) -> Callable[P, R]:
+    """Turn a failed check inside `function` into a built-in error that starts with its name.
+
+    A method goes by its object's own class: `GRU.step`, and plain `GRU` for a call or construction.
+    """
+    name, code = function.__name__, function.__code__
+    is_method = code.co_argcount and code.co_varnames[0] in ("self", "cls")
+
+    @functools.wraps(function)
+    def named(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        except Unmet as unmet:
+            if not is_method:
+                raise unmet.named(name) from None
+            owner = (args[0] if isinstance(args[0], type) else type(args[0])).__name__
+            raise unmet.named(owner if name.startswith("__") else f"{owner}.{name}") from None
+
+    return named
 
 
 def describe(value: Any) -> str:
@@ -15,54 +55,50 @@ def describe(value: Any) -> str:
     return repr(value)
 
 
-def outline(tree: Any) -> str:
+def outline(tree: PyTree) -> str:
     """A tree with each leaf described."""
     return str(jax.tree.map(describe, tree)).replace("'", "")
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> bool:
     return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def check_counts(caller: str, *, least: int = 1, **counts: Any) -> None:
-    for name, count in counts.items():
-        if not is_integer(count) or count < least:
-            needed = "a positive integer" if least == 1 else f"an integer of at least {least}"
-            raise ValueError(f"{caller} needs {name} to be {needed}, but got {count!r}.")
+def check_count(name: str, value: int, least: int = 1, most: int | None = None) -> None:
+    """An integer within bounds. A symbolic bound is known only later, so it is not checked."""
+    if most is not None and jax.export.is_symbolic_dim(most):
+        most = None
+    if not is_integer(value) or value < least or (most is not None and value > most):
+        bounds = f"≥ {least}" if most is None else f"in {least}..{most}"
+        raise Unmet(f"{name} to be an integer {bounds}", repr(value))
 
 
-def as_floating(caller: str, name: str, value: Any) -> Array:
+def check_rate(name: str, rate: float) -> None:
+    if not 0 <= rate <= 1:
+        raise Unmet(f"{name} between 0 and 1", rate)
+
+
+def as_floating(name: str, value: Any) -> Array:
     array = value if isinstance(value, jax.Array) else jnp.asarray(value)
     if not jnp.issubdtype(array.dtype, jnp.floating):
-        raise TypeError(f"{caller} needs {name} to be floating, but got {describe(array)}.")
+        raise Unmet(f"{name} to be floating", describe(array), TypeError)
     return array
 
 
-def check_shape(caller: str, name: str, array: Array, shape: tuple[int, ...]) -> None:
+def check_shape(name: str, array: Array, shape: tuple[int, ...]) -> None:
     if array.shape != shape:
-        raise ValueError(
-            f"{caller} needs {name} of shape {list(shape)}, but got {describe(array)}."
-        )
+        raise Unmet(f"{name} of shape {list(shape)}", describe(array))
 
 
-def check_state(caller: str, state: Any, shapes: Any) -> None:
-    """`state` must be float32 or wider, and match the tree `shapes` of `ShapeDtypeStruct`s."""
-    structure: Any = jax.tree.structure(state)
-    if structure != jax.tree.structure(shapes):
-        raise ValueError(
-            f"{caller} needs a state like {outline(shapes)}, but got {outline(state)}."
-        )
-    for part, like in zip(jax.tree.leaves(state), jax.tree.leaves(shapes), strict=True):
-        check_shape(caller, "a state", part, like.shape)
+def check_state(state: PyTree, like: PyTree) -> None:
+    """`state` must be float32 or wider, and have the structure and shapes of `like`."""
+    if jax.tree.structure(state) != jax.tree.structure(like):  # type: ignore[operator]
+        raise Unmet(f"a state like {outline(like)}", outline(state))
+    for part, needed in zip(jax.tree.leaves(state), jax.tree.leaves(like), strict=True):
+        check_shape("a state", part, needed.shape)
         if part.dtype not in (jnp.float32, jnp.float64):
-            raise TypeError(f"{caller} needs a float32 or float64 state, but got {describe(part)}.")
-
-
-def check_rate(caller: str, **rates: float) -> None:
-    for name, rate in rates.items():
-        if not 0 <= rate <= 1:
-            raise ValueError(f"{caller} needs {name} between 0 and 1, but got {rate}.")
+            raise Unmet("a float32 or float64 state", describe(part), TypeError)

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from cells import equations
 from cells.activations import activate, activate_backward
 from cells.cell import join
-from cells.checks import as_floating, describe
+from cells.checks import Unmet, as_floating, describe, naming_errors
 from cells.masking import select, zero_unless
 from cells.placement import vary_together
 from cells.precision import wide_dtype
@@ -32,7 +32,6 @@ class _Gate(NamedTuple):
 
 
 class _Operator(NamedTuple):
-    name: str
     blocks: int
     gates: tuple[_Gate, ...]
     equation: Callable[..., Array]
@@ -42,19 +41,16 @@ class _Operator(NamedTuple):
 def _gru(from_state: tuple[int, ...], from_input: tuple[int, ...]) -> _Operator:
     r, z = _Gate("sigmoid", 0), _Gate("sigmoid", 1)
     gates = r, z, _Gate(None, 2, from_state), _Gate(None, 2, from_input)
-    return _Operator("gru_step", 3, gates, equations.gru_hidden, equations.gru_hidden_backward)
+    return _Operator(3, gates, equations.gru_hidden, equations.gru_hidden_backward)
 
 
 _GRU, _FINAL_GRU = _gru((SU,), (XW, BIAS)), _gru((SU, BIAS), (XW,))
 _LSTM_GATES = tuple(_Gate(name, block) for block, name in enumerate(equations.LSTM.gates))
-_LSTM_CELL = _Operator(
-    "lstm_cell", 4, _LSTM_GATES[:3], equations.lstm_memory, equations.lstm_memory_backward
-)
-_LSTM_OUTPUT = _Operator(
-    "lstm_output", 4, _LSTM_GATES[3:], equations.lstm_hidden, equations.lstm_hidden_backward
-)
+_LSTM_CELL = _Operator(4, _LSTM_GATES[:3], equations.lstm_memory, equations.lstm_memory_backward)
+_LSTM_OUTPUT = _Operator(4, _LSTM_GATES[3:], equations.lstm_hidden, equations.lstm_hidden_backward)
 
 
+@naming_errors
 def gru_step(
     state: Float[Array, "*batch H"],
     xw: Float[Array, "*batch 3*H"],
@@ -76,6 +72,7 @@ def gru_step(
     return _apply(_FINAL_GRU if final else _GRU, *_as_arrays(state, xw, su, b, mask))
 
 
+@naming_errors
 def lstm_cell(
     cell: Float[Array, "*batch H"],
     xw: Float[Array, "*batch 4*H"],
@@ -94,6 +91,7 @@ def lstm_cell(
     return _apply(_LSTM_CELL, *_as_arrays(cell, xw, su, b, mask))
 
 
+@naming_errors
 def lstm_output(
     cell: Float[Array, "*batch H"],
     xw: Float[Array, "*batch 4*H"],
@@ -116,9 +114,9 @@ def _as_arrays(*values: Any) -> list[Any]:
 def _apply(op: _Operator, state: Array, xw: Array, su: Array, b: Array, mask: Any) -> Array:
     arrays = {"the state": state, "xw": xw, "su": su, "b": b}
     for name, array in arrays.items():
-        as_floating(op.name, name, array)
+        as_floating(name, array)
     batch = _batch_shape(op, arrays)
-    live = None if mask is None else _live(op.name, mask, batch)
+    live = None if mask is None else _live(mask, batch)
     dtype, wide = jnp.result_type(state, xw, su), wide_dtype(*arrays.values())
     # JAX differentiates the casts and broadcasts, so the rule below sees one shape, dtype and
     # sharding. Unlike `broadcast_to`, adding zeros also spreads the sharding.
@@ -129,23 +127,18 @@ def _apply(op: _Operator, state: Array, xw: Array, su: Array, b: Array, mask: An
 
 def _batch_shape(op: _Operator, arrays: dict[str, Array]) -> tuple[int, ...]:
     state, *terms = arrays.values()
-    got = ", ".join(f"{name} is {describe(x)}" for name, x in arrays.items())
+    got = ", ".join(f"{name} {describe(x)}" for name, x in arrays.items())
     if state.ndim == 0 or any(x.shape[-1:] != (op.blocks * state.shape[-1],) for x in terms):
-        raise ValueError(
-            f"{op.name} needs a state [..., H], and xw, su and b [..., {op.blocks}H], but {got}."
-        )
+        raise Unmet(f"a state [..., H], and xw, su and b [..., {op.blocks}H]", got)
     try:
         return jnp.broadcast_shapes(*(x.shape[:-1] for x in arrays.values()))
     except ValueError:
-        raise ValueError(f"{op.name} needs leading axes that broadcast, but {got}.") from None
+        raise Unmet("leading axes that broadcast", got) from None
 
 
-def _live(name: str, mask: Array, batch: tuple[int, ...]) -> Array:
+def _live(mask: Array, batch: tuple[int, ...]) -> Array:
     if mask.shape not in {(), batch, (*batch, 1)}:
-        raise ValueError(
-            f"{name} needs a mask of shape {list(batch)} or {[*batch, 1]}, "
-            f"but got {describe(mask)}."
-        )
+        raise Unmet(f"a mask of shape {list(batch)} or {[*batch, 1]}", describe(mask))
     return (mask[..., None] if mask.shape == batch else mask) != 0
 
 

@@ -10,7 +10,15 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from cells import backends, equations
 from cells.cell import Cell
-from cells.checks import as_floating, check_rate, check_shape, check_state, describe
+from cells.checks import (
+    Unmet,
+    as_floating,
+    check_rate,
+    check_shape,
+    check_state,
+    describe,
+    naming_errors,
+)
 from cells.folding import foldable
 from cells.job import Job, RecurrentWeights, Result, State, initial_state, weight_shapes
 from cells.masking import kept_steps
@@ -23,6 +31,7 @@ _SETTINGS = "cell", "time_major", "reverse", "recurrent_dropout", "zoneout", "re
 
 
 @partial(jax.jit, static_argnames=_SETTINGS)
+@naming_errors
 def recur(
     cell: Cell,
     weights: RecurrentWeights,
@@ -51,17 +60,18 @@ def recur(
     >>> print(outputs.ravel().round(2), c.ravel().round(2))
     [0.76 0.  ] [1.]
     """
-    x = as_floating("recur", "x", x)
+    x = as_floating("x", x)
     if x.ndim != 3:
-        raise ValueError(f"recur needs x with batch, time and feature axes, but got {describe(x)}.")
+        raise Unmet("x with batch, time and feature axes", describe(x))
     _check_weights(cell, weights, x.shape[2])
-    check_rate("recur", recurrent_dropout=recurrent_dropout, zoneout=zoneout)
+    check_rate("recurrent_dropout", recurrent_dropout)
+    check_rate("zoneout", zoneout)
     time_axis, batch_axis = (0, 1) if time_major else (1, 0)
     initial = initial_state(cell, weights, (x.shape[batch_axis],), wide_dtype(x))
     if isinstance(state, tuple | list) and len(state) == 2:
         state = state[0], state[1]  # A named tuple serves too.
     state = initial if state is None else state
-    check_state("recur", state, initial)
+    check_state(state, initial)
     live, reset = _flags("mask", mask, x), _flags("reset", reset, x)
 
     drops_state = key is not None and recurrent_dropout > 0
@@ -123,9 +133,9 @@ def _flags(name: str, flags: Array | None, x: Array) -> Array | None:
     if flags is None:
         return None
     flags = jnp.asarray(flags)
-    check_shape("recur", name, flags, x.shape[:2])
+    check_shape(name, flags, x.shape[:2])
     if flags.dtype != bool:
-        raise TypeError(f"recur needs a boolean {name}, but got {describe(flags)}.")
+        raise Unmet(f"a boolean {name}", describe(flags), TypeError)
     return flags[..., None]
 
 
@@ -134,6 +144,6 @@ def _check_weights(cell: Cell, weights: RecurrentWeights, input_size: int) -> No
     width = h_size if weights.projection is None else len(weights.projection)
     for name, shape in weight_shapes(cell, input_size, width, h_size).items():
         if (array := getattr(weights, name)) is not None:
-            check_shape("recur", f"weights.{name}", as_floating("recur", name, array), shape)
+            check_shape(f"weights.{name}", as_floating(name, array), shape)
     if weights.peephole is not None and cell != equations.LSTM:
-        raise ValueError(f"recur has peephole connections only for the LSTM, but got {cell}.")
+        raise Unmet("the LSTM for peephole connections", cell)

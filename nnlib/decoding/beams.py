@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from cells.checks import check_counts
-from nnlib.decoding.problem import Hypotheses, Problem, Step, pose
+from cells.checks import Unmet, check_count, naming_errors
+from nnlib.decoding.problem import Hypotheses, Problem, Step, checked_problem
 
 # Tokens that `_best_extensions` rules in or out together.
 _BLOCK = 64
 
 
+@naming_errors
 def beam_search(
     step: Step,
     state: PyTree,
@@ -44,12 +45,12 @@ def beam_search(
     >>> print(found.tokens[0].tolist(), [f"{p:.2f}" for p in jnp.exp(found.scores[0])])
     [[2, 0, 0], [1, 0, 0]] ['0.40', '0.24']
     """
-    check_counts("beam_search", beams=beams)
+    check_count("beams", beams)
     if jnp.shape(length_penalty) or not (
         isinstance(length_penalty, jax.Array) or math.isfinite(length_penalty)
     ):
-        raise ValueError(f"beam_search needs one finite length_penalty, but got {length_penalty}.")
-    problem = pose("beam_search", step, state, context, bos, eos, max_length)
+        raise Unmet("one finite length_penalty", length_penalty)
+    problem = checked_problem(step, state, context, bos, eos, max_length)
     return _search(problem, length_penalty, int(beams))
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from cells.checks import check_counts, describe
+from cells.checks import Unmet, check_count, describe
 from cells.precision import wide_dtype
 from nnlib.decoding.traced import trace
 from nnlib.layers.layer import Layer, setting
@@ -56,8 +56,7 @@ class Problem(Layer):
         return jnp.zeros(tokens.shape, bool) if self.eos is None else tokens == self.eos
 
 
-def pose(
-    caller: str,
+def checked_problem(
     step: Step,
     state: PyTree,
     context: PyTree,
@@ -66,22 +65,22 @@ def pose(
     max_length: int,
 ) -> Problem:
     """Check the arguments against each other and against what `step` returns."""
-    check_counts(caller, max_length=max_length)
+    check_count("max_length", max_length)
     bos = bos if isinstance(bos, jax.Array) else np.asarray(bos)
     if not jnp.issubdtype(bos.dtype, jnp.integer):
-        raise TypeError(f"{caller} needs bos to be an integer, but got {describe(bos)}.")
+        raise Unmet("bos to be an integer", describe(bos), TypeError)
     if bos.ndim > 1:
-        raise ValueError(f"{caller} needs bos of shape [] or [batch], but got {describe(bos)}.")
-    batch = _batch_size(caller, bos, state)
+        raise Unmet("bos of shape [] or [batch]", describe(bos))
+    batch = _batch_size(bos, state)
 
     tokens = jax.eval_shape(_rows, bos, state)
     traced, results = trace(step, tokens, state, context)
-    logits = _check_results(caller, results, state, batch)
+    logits = _check_results(results, state, batch)
     if eos is not None:
         if isinstance(eos, jax.core.Tracer) or not np.issubdtype(np.asarray(eos).dtype, np.integer):
-            raise TypeError(f"{caller} needs eos to be a Python int or None, but got {eos!r}.")
+            raise Unmet("eos to be a Python int or None", repr(eos), TypeError)
         if not 0 <= (eos := int(eos)) < logits.shape[1]:
-            raise IndexError(f"{caller} needs eos in 0..{logits.shape[1] - 1}, but got {eos}.")
+            raise Unmet(f"eos in 0..{logits.shape[1] - 1}", eos, IndexError)
     return Problem(
         step=traced,
         state=state,
@@ -100,30 +99,28 @@ def _rows(bos: Any, state: PyTree) -> Int[Array, " batch"]:
     return sum(zeros[1:], zeros[0]).astype(jnp.int32)
 
 
-def _batch_size(caller: str, bos: Any, state: PyTree) -> int:
+def _batch_size(bos: Any, state: PyTree) -> int:
     arrays = [leaf for leaf in jax.tree.leaves((bos, state)) if np.ndim(leaf)]
-    if len({len(array) for array in arrays}) != 1:
-        raise ValueError(
-            f"{caller} needs the arrays of state, and bos if it is one, to have the batch as their "
-            f"first axis, but got state {_types(state)} and bos of shape {list(bos.shape)}."
+    if len({array.shape[0] for array in arrays}) != 1:
+        raise Unmet(
+            "the arrays of state, and bos if it is one, to have the batch as their first axis",
+            f"state {_types(state)} and bos of shape {list(bos.shape)}",
         )
-    return len(arrays[0])
+    return arrays[0].shape[0]
 
 
-def _check_results(caller: str, results: Any, state: PyTree, batch: int) -> Any:
+def _check_results(results: Any, state: PyTree, batch: int) -> Any:
     """The shape and dtype of the logits."""
     if not isinstance(results, tuple | list) or len(results) != 2:
-        raise ValueError(f"{caller} needs step to return (logits, state), not {_types(results)}.")
+        raise Unmet("step to return (logits, state)", _types(results))
     logits, new_state = results
     shape: tuple[int, ...] = getattr(logits, "shape", ())
     if len(shape) != 2 or shape[0] != batch or shape[1] == 0:
-        raise ValueError(
-            f"{caller} needs logits of shape [{batch}, vocabulary], but step gave {_types(logits)}."
-        )
+        raise Unmet(f"logits of shape [{batch}, vocabulary] from step", _types(logits))
     if jax.tree.flatten(_types(new_state)) != jax.tree.flatten(_types(state)):
-        raise ValueError(
-            f"{caller} needs step to keep the state's structure, shapes and dtypes, "
-            f"but it turned {_types(state)} into {_types(new_state)}."
+        raise Unmet(
+            "step to keep the state's structure, shapes and dtypes",
+            f"one that turned {_types(state)} into {_types(new_state)}",
         )
     return logits
 

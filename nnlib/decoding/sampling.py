@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from cells.checks import check_counts
-from nnlib.decoding.problem import Hypotheses, Problem, Step, pose
+from cells.checks import Unmet, check_count, naming_errors
+from nnlib.decoding.problem import Hypotheses, Problem, Step, checked_problem
 
 
+@naming_errors
 def sample(
     step: Step,
     state: PyTree,
@@ -39,12 +40,12 @@ def sample(
     ([[1, 2, 3, 4, 4], [3, 4, 4, 4, 4]], [3, 1])
     """
     if jnp.shape(temperature) or not (isinstance(temperature, jax.Array) or temperature >= 0):
-        raise ValueError(f"sample needs one temperature of 0 or more, but got {temperature}.")
+        raise Unmet("one temperature of 0 or more", temperature)
     if top_k is not None:
-        check_counts("sample", top_k=top_k)
+        check_count("top_k", top_k)
     if top_p is not None and not 0 < top_p <= 1:
-        raise ValueError(f"sample needs top_p above 0 and at most 1, but got {top_p}.")
-    problem = pose("sample", step, state, context, bos, eos, max_length)
+        raise Unmet("top_p above 0 and at most 1", top_p)
+    problem = checked_problem(step, state, context, bos, eos, max_length)
     return _sample(problem, key, temperature, top_k, top_p)
 
 

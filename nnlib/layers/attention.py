@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from cells.checks import describe
+from cells.checks import Unmet, describe, naming_errors
 from cells.masking import zero_unless
 from cells.precision import wide_dtype
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, setting, uniform
@@ -46,6 +46,7 @@ class Attention(Layer):
     kind: Literal["additive", "dot"] = setting()
 
     @classmethod
+    @naming_errors
     def init(
         cls,
         key: PRNGKeyArray,
@@ -60,16 +61,11 @@ class Attention(Layer):
     ) -> Self:
         """`hidden_size` is the width in which queries meet keys, by default `query_size`."""
         hidden = query_size if hidden_size is None else hidden_size
-        check_init(
-            "Attention", dtype, query_size=query_size, memory_size=memory_size, hidden_size=hidden
-        )
+        check_init(dtype, query_size=query_size, memory_size=memory_size, hidden_size=hidden)
         if kind not in ("additive", "dot"):
-            raise ValueError(f"Attention needs kind to be 'additive' or 'dot', but got {kind!r}.")
+            raise Unmet("kind to be 'additive' or 'dot'", repr(kind))
         if kind == "dot" and hidden != query_size:
-            raise ValueError(
-                f"Attention of kind 'dot' needs hidden_size to be the query_size, {query_size}, "
-                f"but got {hidden}."
-            )
+            raise Unmet(f"hidden_size to be the query_size, {query_size}, for kind 'dot'", hidden)
         keys = jax.random.split(key, 4)
         key_weight = (init or uniform(memory_size))(keys[0], (memory_size, hidden), dtype)
         if kind == "dot":
@@ -90,6 +86,7 @@ class Attention(Layer):
     def memory_size(self) -> int:
         return self.key_weight.shape[0]
 
+    @naming_errors
     def prepare(
         self,
         memory: Float[ArrayLike, "*batch positions memory"],
@@ -98,18 +95,16 @@ class Attention(Layer):
         mask: Any = None,
     ) -> Source:
         """Do once what all queries share. `lengths [B]` or `mask [B, S]` marks live positions."""
-        memory = as_input("Attention", "memory", memory, self.memory_size)
+        memory = as_input("memory", memory, self.memory_size)
         if memory.ndim < 2:
-            raise ValueError(
-                f"Attention needs memory of shape [..., positions, {self.memory_size}], "
-                f"but got {describe(memory)}."
-            )
-        lengths, mask = check_padding("Attention", memory.shape[:-1], lengths, mask)
+            raise Unmet(f"memory of shape [..., positions, {self.memory_size}]", describe(memory))
+        lengths, mask = check_padding(memory.shape[:-1], lengths, mask)
         # An additive mask of 0 and -inf, which attention often gets, would be read backwards.
         if mask is not None and jnp.issubdtype(mask.dtype, jnp.floating):
-            raise TypeError(f"Attention needs mask to be boolean, but got {describe(mask)}.")
+            raise Unmet("mask to be boolean", describe(mask), TypeError)
         return _prepare(self, memory, lengths, mask)
 
+    @naming_errors
     def __call__(
         self,
         query: Float[ArrayLike, "*batch query"],
@@ -122,26 +117,27 @@ class Attention(Layer):
         if not isinstance(memory, Source):
             memory = self.prepare(memory, lengths, mask=mask)
         elif lengths is not None or mask is not None:
-            raise ValueError("Attention got lengths or mask beside a Source; give them to prepare.")
-        query = as_input("Attention", "query", query, self.query_size)
+            raise Unmet("lengths or mask to go to prepare", "them beside a Source")
+        query = as_input("query", query, self.query_size)
         batch = self.batch_of(memory)
         if query.shape[: len(batch)] != batch or query.ndim - len(batch) not in (1, 2):
-            raise ValueError(
-                f"Attention needs query of shape {[*batch, self.query_size]}, or with an axis of "
-                f"queries before the last, for memory {describe(memory.values)}, "
-                f"but got {describe(query)}."
+            raise Unmet(
+                f"query of shape {[*batch, self.query_size]}, or with an axis of queries before "
+                f"the last, for memory {describe(memory.values)}",
+                describe(query),
             )
         return _call(self, query, memory)
 
     def batch_of(self, source: Source) -> tuple[int, ...]:
         """The batch shape of `source`, which must come from this layer's `prepare`."""
         if not isinstance(source, Source):
-            raise TypeError(f"source must come from prepare(memory), but is {describe(source)}.")
+            raise Unmet("a source from prepare(memory)", describe(source), TypeError)
         widths = source.values.shape[-1], source.keys.shape[-1]
         if widths != self.key_weight.shape:
-            raise ValueError(
-                f"source must have values and keys of widths {self.key_weight.shape}, as this "
-                f"layer's prepare makes them, but has {widths}."
+            raise Unmet(
+                f"a source with values and keys of widths {self.key_weight.shape}, as this "
+                "layer's prepare makes them",
+                widths,
             )
         return source.mask.shape[:-1]
 

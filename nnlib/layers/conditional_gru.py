@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from cells.checks import check_shape, describe
+from cells.checks import Unmet, check_shape, describe, naming_errors
 from cells.fused import gru_step
 from cells.masking import zero_unless
 from cells.precision import operand_dtype, wide_dtype
@@ -54,6 +54,7 @@ class ConditionalGRU(Layer):
     second: Transition
 
     @classmethod
+    @naming_errors
     def init(
         cls,
         key: PRNGKeyArray,
@@ -69,7 +70,7 @@ class ConditionalGRU(Layer):
     ) -> Self:
         """`kind` and `attention_size` are the attention's `kind` and `hidden_size`."""
         sizes = {"input_size": input_size, "hidden_size": hidden_size, "memory_size": memory_size}
-        check_init("ConditionalGRU", dtype, **sizes)
+        check_init(dtype, **sizes)
         gates, default = 3 * hidden_size, uniform(hidden_size)
 
         def transition(key: PRNGKeyArray, width: int) -> Transition:
@@ -123,6 +124,7 @@ class ConditionalGRU(Layer):
         """Do once what all steps share. `lengths [B]` or `mask [B, S]` marks live positions."""
         return self.attention.prepare(memory, lengths, mask=mask)
 
+    @naming_errors
     def __call__(
         self,
         x: Float[ArrayLike, "*batch time input"],
@@ -134,9 +136,10 @@ class ConditionalGRU(Layer):
     ) -> tuple[Attended, Float[Array, "*batch hidden"]]:
         """Run over time. A step that `lengths` or `mask` marks dead keeps the state and gives 0."""
         x, state = self._check(x, state, source, ["time"])
-        padding = check_padding("ConditionalGRU", x.shape[:-1], lengths, mask)
+        padding = check_padding(x.shape[:-1], lengths, mask)
         return _run(self, x, state, source, *padding)
 
+    @naming_errors
     def step(
         self,
         x: Float[ArrayLike, "*batch input"],
@@ -147,21 +150,19 @@ class ConditionalGRU(Layer):
     ) -> tuple[Attended, Float[Array, "*batch hidden"]]:
         """One step of the call."""
         x, state = self._check(x, state, source, [])
-        _, mask = check_padding("ConditionalGRU", x.shape[:-1], None, mask)
+        _, mask = check_padding(x.shape[:-1], None, mask)
         return _run_once(self, x, state, source, mask)
 
     def _check(self, x: Any, state: Any, source: Source, time: list[str]) -> tuple[Array, Any]:
         batch = self.attention.batch_of(source)
-        x = as_input("ConditionalGRU", "x", x, self.input_size)
+        x = as_input("x", x, self.input_size)
         needed = [*batch, *time, self.input_size]
         if x.ndim != len(needed) or x.shape[: len(batch)] != batch:
-            raise ValueError(
-                f"ConditionalGRU needs x of shape [{', '.join(map(str, needed))}] for memory "
-                f"{describe(source.values)}, but got {describe(x)}."
-            )
+            shape = f"[{', '.join(map(str, needed))}]"
+            raise Unmet(f"x of shape {shape} for memory {describe(source.values)}", describe(x))
         if state is not None:
-            state = as_input("ConditionalGRU", "state", state, self.hidden_size)
-            check_shape("ConditionalGRU", "state", state, (*batch, self.hidden_size))
+            state = as_input("state", state, self.hidden_size)
+            check_shape("state", state, (*batch, self.hidden_size))
         return x, state
 
 

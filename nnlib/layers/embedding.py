@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Integer, PRNGKeyArray
 
-from cells.checks import is_integer
+from cells.checks import Unmet, is_integer, naming_errors
 from nnlib.layers.layer import Initializer, Layer, check_init, refuse_tuple, setting
 from nnlib.ops.indexing import take
 from nnlib.pointwise.rows import as_indices, keep_rows
@@ -35,6 +35,7 @@ class Embedding(Layer):
     padding_id: int | None = setting(default=None)
 
     @classmethod
+    @naming_errors
     def init(
         cls,
         key: PRNGKeyArray,
@@ -47,26 +48,23 @@ class Embedding(Layer):
         dtype: DTypeLike = jnp.float32,
     ) -> Self:
         """A table drawn from `init`, except that a padding row starts at zero."""
-        check_init("Embedding", dtype, rows=rows, size=size)
+        check_init(dtype, rows=rows, size=size)
         if padding_id is not None and not is_integer(padding_id):
-            raise ValueError(
-                f"Embedding needs padding_id to be an integer, but got {padding_id!r}."
-            )
+            raise Unmet("padding_id to be an integer", repr(padding_id))
         table = jnp.asarray(init(key, (rows, size), dtype))
         if padding_id is not None and 0 <= padding_id < rows:
             table = table.at[padding_id].set(0)
         return cls(table=table, sparse=sparse, padding_id=padding_id)
 
+    @naming_errors
     def __call__(
         self, ids: Integer[ArrayLike, "*batch"] | Sequence[Any]
     ) -> Float[Array, "*batch size"]:
         table = self.table if isinstance(self.table, jax.Array) else jnp.asarray(self.table)
         if table.ndim != 2:
-            raise ValueError(
-                f"Embedding needs a table of shape [rows, size], but got {table.shape}."
-            )
-        refuse_tuple("Embedding", "ids", ids)
-        ids = as_indices("Embedding", "ids", ids, len(table), exempt=self.padding_id)
+            raise Unmet("a table of shape [rows, size]", table.shape)
+        refuse_tuple("ids", ids)
+        ids = as_indices("ids", ids, len(table), exempt=self.padding_id)
         return _embed(table, ids, self.padding_id)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
-from cells.checks import as_floating, check_counts, describe, outline
+from cells.checks import Unmet, as_floating, check_count, describe, outline
 
 Initializer = Callable[[PRNGKeyArray, tuple[int, ...], Any], Array]
 
@@ -57,23 +57,24 @@ def uniform(fan: int) -> Initializer:
     return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -(fan**-0.5), fan**-0.5)
 
 
-def check_init(layer: str, dtype: DTypeLike, **sizes: int) -> None:
+def check_init(dtype: DTypeLike, **sizes: int) -> None:
     """Refuse parameters that are not floating, and sizes that are not positive integers."""
     if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"{layer} needs a floating dtype, but got {jnp.dtype(dtype)}.")
-    check_counts(layer, least=1, **sizes)
+        raise Unmet("a floating dtype", jnp.dtype(dtype), TypeError)
+    for name, size in sizes.items():
+        check_count(name, size)
 
 
-def refuse_tuple(layer: str, name: str, x: Any) -> None:
+def refuse_tuple(name: str, x: Any) -> None:
     """`(outputs, state)`, `(h, c)` or a `Padded` would else be stacked into one array."""
     if isinstance(x, tuple) and any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(x)):
-        raise TypeError(f"{layer} needs {name} to be one array, but got {outline(x)}; unpack it.")
+        raise Unmet(f"{name} to be one array", f"{outline(x)}; unpack it", TypeError)
 
 
-def as_input(layer: str, name: str, x: Any, width: int) -> Array:
+def as_input(name: str, x: Any, width: int) -> Array:
     """`x` as a JAX array, which must be floating and of shape [..., width]."""
-    refuse_tuple(layer, name, x)
-    x = as_floating(layer, name, x)
+    refuse_tuple(name, x)
+    x = as_floating(name, x)
     if x.shape[-1:] != (width,):
-        raise ValueError(f"{layer} needs {name} of shape [..., {width}], but got {describe(x)}.")
+        raise Unmet(f"{name} of shape [..., {width}]", describe(x))
     return x

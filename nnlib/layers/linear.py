@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from cells.checks import naming_errors
 from cells.placement import is_spread
 from cells.precision import matmul, operand_dtype
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, uniform
@@ -23,6 +24,7 @@ class Linear(Layer):
     bias: Float[Array, " output"]
 
     @classmethod
+    @naming_errors
     def init(
         cls,
         key: PRNGKeyArray,
@@ -34,15 +36,16 @@ class Linear(Layer):
         dtype: DTypeLike = jnp.float32,
     ) -> Self:
         """By default, weight and bias are uniform within ±1/√input_size."""
-        check_init("Linear", dtype, input_size=input_size, output_size=output_size)
+        check_init(dtype, input_size=input_size, output_size=output_size)
         weight_key, bias_key = jax.random.split(key)
         return cls(
             weight=(init or uniform(input_size))(weight_key, (input_size, output_size), dtype),
             bias=(bias_init or uniform(input_size))(bias_key, (output_size,), dtype),
         )
 
+    @naming_errors
     def __call__(self, x: Float[Array, "*batch input"]) -> Float[Array, "*batch output"]:
-        return _affine(self, as_input("Linear", "x", x, self.weight.shape[0]))
+        return _affine(self, as_input("x", x, self.weight.shape[0]))
 
 
 @jax.jit

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from cells.checks import check_shape, describe
+from cells.checks import Unmet, check_shape, describe
 
 
 class LengthError(IndexError, ValueError):
@@ -25,27 +25,25 @@ def as_array(value: Any) -> Any:
 
 
 def check_padding(
-    layer: str, shape: tuple[int, ...], lengths: Any, mask: Any, axis: int = -1
+    shape: tuple[int, ...], lengths: Any, mask: Any, axis: int = -1
 ) -> tuple[Any, Any]:
     """`lengths` and `mask` as arrays or None, for sequences of `shape` with time along `axis`."""
     if lengths is not None and mask is not None:
-        raise ValueError(f"{layer} takes lengths or mask, but got both.")
+        raise Unmet("lengths or mask", "both")
     lengths, mask = as_array(lengths), as_array(mask)
     if mask is not None:
-        check_shape(layer, "mask", mask, shape)
+        check_shape("mask", mask, shape)
         if isinstance(mask, np.ndarray) and (mask < 0).any():
-            raise ValueError(
-                f"{layer} needs a mask that is 1 at live steps and 0 at dead ones, not an additive "
-                f"one, but got {mask.min()}."
-            )
+            needed = "a mask that is 1 at live steps and 0 at dead ones, not an additive one"
+            raise Unmet(needed, mask.min())
     if lengths is not None:
         batch = list(shape)
         steps = batch.pop(axis)
-        check_shape(layer, "lengths", lengths, tuple(batch))
+        check_shape("lengths", lengths, tuple(batch))
         if lengths.size and not jnp.issubdtype(lengths.dtype, jnp.integer):
-            raise TypeError(f"{layer} needs lengths to be integers, but got {describe(lengths)}.")
+            raise Unmet("lengths to be integers", describe(lengths), TypeError)
         if isinstance(lengths, np.ndarray) and (bad := (lengths < 0) | (lengths > steps)).any():
-            raise LengthError(f"{layer} needs lengths in 0..{steps}, but got {lengths[bad][0]}.")
+            raise Unmet(f"lengths in 0..{steps}", lengths[bad][0], LengthError)
     return lengths, mask
 
 

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from cells import Cell, equations
+from cells.checks import Unmet, naming_errors
 from cells.job import State
 from nnlib.layers.layer import Initializer, setting
 from nnlib.layers.stack import Stack
@@ -55,6 +56,7 @@ class LSTM(Stack):
         return equations.LSTM
 
     @classmethod
+    @naming_errors
     def init(
         cls,
         key: PRNGKeyArray,
@@ -113,6 +115,7 @@ class GRU(_MemoryIsOutput):
         return equations.GRU if self.reset_after else equations.GRU_RESET_BEFORE
 
     @classmethod
+    @naming_errors
     def init(
         cls,
         key: PRNGKeyArray,
@@ -137,11 +140,11 @@ class RNN(_MemoryIsOutput):
     @property
     def cell(self) -> Cell:
         if self.activation not in equations.RNN:
-            known = list(equations.RNN)
-            raise ValueError(f"RNN needs an activation in {known}, but got {self.activation!r}.")
+            raise Unmet(f"an activation in {list(equations.RNN)}", repr(self.activation))
         return equations.RNN[self.activation]
 
     @classmethod
+    @naming_errors
     def init(
         cls,
         key: PRNGKeyArray,
@@ -168,6 +171,7 @@ class Recurrent(Stack):
     cell: Cell = setting()
 
     @classmethod
+    @naming_errors
     def init(
         cls,
         key: PRNGKeyArray,
@@ -177,5 +181,5 @@ class Recurrent(Stack):
         **options: Unpack[Options],
     ) -> Self:
         if not isinstance(cell, Cell):
-            raise TypeError(f"Recurrent needs a Cell, but got {cell!r}.")
+            raise Unmet("a Cell", repr(cell), TypeError)
         return cls._init(key, input_size, hidden_size, {"cell": cell}, **options)

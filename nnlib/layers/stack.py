@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 import cells
 from cells import Backend, Cell, RecurrentWeights, backends
-from cells.checks import check_rate, check_shape, check_state, describe
+from cells.checks import Unmet, check_rate, check_shape, check_state, describe, naming_errors
 from cells.job import State, initial_state, weight_shapes
 from cells.precision import wide_dtype
 from nnlib.layers.initial_weights import draw_weights, initializers
@@ -57,6 +57,7 @@ class Stack(Layer):
         """The width of the outputs: that of `h`, times the directions."""
         return self.directions * self.weights[0].recurrent.shape[-2]
 
+    @naming_errors
     def __call__(
         self,
         x: Float[ArrayLike, "*B T D"],
@@ -79,10 +80,11 @@ class Stack(Layer):
             key: Turns on dropout and zoneout's noise.
             backend: "auto", "reference", "xla", "native" or "hopper"; see `backend_for`.
         """
-        x, name = self._as_sequences(x), type(self).__name__
-        lengths, mask = check_padding(name, x.shape[:-1], lengths, mask, self._time_axis)
+        x = self._as_sequences(x)
+        lengths, mask = check_padding(x.shape[:-1], lengths, mask, self._time_axis)
         return _run(self, x, state, lengths, mask, as_array(reset), key, backend)
 
+    @naming_errors
     def step(
         self,
         x: Float[ArrayLike, "*B D"],
@@ -102,6 +104,7 @@ class Stack(Layer):
         leading = *batch, len(self.weights)
         return self._to_state(initial_state(self.cell, self.weights[0], leading, dtype))
 
+    @naming_errors
     def backend_for(self, x: ArrayLike, *, key: PRNGKeyArray | None = None) -> Backend:
         """The back end that `"auto"` takes for this call, and why."""
         drops_state = key is not None and self.recurrent_dropout > 0
@@ -128,13 +131,10 @@ class Stack(Layer):
         return 0 if self.time_major else -1
 
     def _as_sequences(self, x: Any) -> Array:
-        x = as_input(type(self).__name__, "x", x, self.input_size)
+        x = as_input("x", x, self.input_size)
         if x.ndim not in (2, 3):
             batched = "[T, B, D]" if self.time_major else "[B, T, D]"
-            raise ValueError(
-                f"{type(self).__name__} needs x of shape {batched} or [T, D], "
-                f"but got {describe(x)}."
-            )
+            raise Unmet(f"x of shape {batched} or [T, D]", describe(x))
         return x
 
     def _summary(self) -> list[str]:
@@ -167,14 +167,14 @@ class Stack(Layer):
         """Draw the weights. `own` holds the subclass's settings, and `settings` the user's."""
         name, h_size = cls.__name__, hidden_size if projection is None else projection
         sizes = {"input_size": input_size, "hidden_size": hidden_size, "projection": h_size}
-        check_init(name, dtype, layers=layers, **sizes)
+        check_init(dtype, layers=layers, **sizes)
         if unknown := settings.keys() - (Stack.__dataclass_fields__.keys() - {"weights"}):
             raise TypeError(f"{name} has no setting {', '.join(sorted(unknown))}.")
         empty = cls(weights=(), **own, **settings)
-        rates = "dropout", "recurrent_dropout", "zoneout"
-        check_rate(name, **{rate: getattr(empty, rate) for rate in rates})
+        for rate in "dropout", "recurrent_dropout", "zoneout":
+            check_rate(rate, getattr(empty, rate))
         if empty.reverse and empty.bidirectional:
-            raise ValueError(f"{name} takes reverse or bidirectional, but got both.")
+            raise Unmet("reverse or bidirectional", "both")
 
         extras = {"peephole": peephole, "projection": projection, "gain": layer_norm}
         used = [field for field, is_used in extras.items() if is_used]
@@ -196,9 +196,9 @@ def _run(
         state = jax.tree.map(lambda part: part.astype(wide_dtype(x)), initial)
     elif isinstance(initial, tuple) and isinstance(state, tuple | list) and len(state) == 2:
         state = layer._to_state(tuple(state))
-    check_state(name, state, initial)
+    check_state(state, initial)
     if reset is not None:
-        check_shape(name, "reset", reset, x.shape[:-1])
+        check_shape("reset", reset, x.shape[:-1])
         reset = reset.astype(bool)
     x, mask = live_steps(x, lengths, mask, layer._time_axis)
 
@@ -249,15 +249,14 @@ def _through_layers(
 
 @jax.jit
 def _step(layer: Stack, x: Array, state: Any, mask: Any, reset: Any, key: Any) -> tuple[Array, Any]:
-    name = f"{type(layer).__name__}.step"
     if layer.bidirectional or layer.reverse:
-        raise ValueError(f"{name} runs forwards only, but the layer is bidirectional or reverse.")
-    x = as_input(name, "x", x, layer.input_size)
+        raise Unmet("a layer that runs forwards only", "one that is bidirectional or reverse")
+    x = as_input("x", x, layer.input_size)
     if x.ndim > 2:
-        raise ValueError(f"{name} needs x of shape [B, D] or [D], but got {describe(x)}.")
+        raise Unmet("x of shape [B, D] or [D]", describe(x))
     for flag_name, flag in {"mask": mask, "reset": reset}.items():
         if flag is not None:
-            check_shape(name, flag_name, flag, x.shape[:-1])
+            check_shape(flag_name, flag, x.shape[:-1])
     axis = layer._time_axis % x.ndim
     x, mask, reset = jax.tree.map(lambda a: jnp.expand_dims(a, axis), (x, mask, reset))
     # One step has nothing to hoist out of a loop, and the plain form allows forward mode.

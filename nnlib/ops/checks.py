@@ -1,52 +1,22 @@
 """The checks on shapes, settings and indices. They read no JAX array's contents."""
 
-import functools
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from cells.checks import describe, is_integer, is_key
+from cells.checks import Unmet, describe, is_integer, is_key
 
-P = ParamSpec("P")
-R = TypeVar("R")
 Shape = tuple[int, ...]
 # Checks one Python or NumPy argument, given its name and all of the call's arguments.
 Rule = Callable[[str, dict[str, Any]], None]
 
 
-class Unmet(Exception):
-    """A need that an argument does not meet, on its way to the operator that will be named."""
-
-    def __init__(self, needed: str, got: Any, kind: type[Exception] = ValueError) -> None:
-        super().__init__(f"needs {needed}, but got {got}.")
-        self.kind = kind
-
-
-def naming_errors(function: Callable[P, R]) -> Callable[P, R]:
-    """Turn a failed check inside `function` into a built-in error that starts with its name."""
-
-    @functools.wraps(function)
-    def named(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            return function(*args, **kwargs)
-        except Unmet as unmet:
-            raise unmet.kind(f"{function.__name__} {unmet}") from None
-
-    return named
-
-
 def as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
-
-
-def check_count(name: str, value: int, least: int = 1, most: int | None = None) -> None:
-    if not is_integer(value) or value < least or (most is not None and value > most):
-        bounds = f"≥ {least}" if most is None else f"in {least}..{most}"
-        raise Unmet(f"{name} to be an integer {bounds}", repr(value))
 
 
 def check_sizes(name: str, sizes: Any, least: int = 0) -> Shape:

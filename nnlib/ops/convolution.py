@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Num
 
+from cells.checks import Unmet, check_count
 from nnlib.ops import checks
 from nnlib.ops.dispatch import operator
 from nnlib.ops.numerics import keeping_nan, larger, with_gradient
@@ -16,14 +17,14 @@ from nnlib.ops.numerics import keeping_nan, larger, with_gradient
 def _check_pair(name: str, pair: Sequence[int]) -> checks.Shape:
     sizes = checks.check_sizes(name, pair, least=1)
     if len(sizes) != 2:
-        raise checks.Unmet(f"{name} to be a pair (height, width)", pair)
+        raise Unmet(f"{name} to be a pair (height, width)", pair)
     return sizes
 
 
 def _padding(x: Array, window: checks.Shape, is_valid: bool) -> str:
     if is_valid and (window[0] > x.shape[-3] or window[1] > x.shape[-2]):
         needed = f"a window within the height and width of x {x.shape} when is_valid"
-        raise checks.Unmet(needed, window)
+        raise Unmet(needed, window)
     return "VALID" if is_valid else "SAME"
 
 
@@ -94,7 +95,7 @@ def filter1d_narrow(
     """
     f = f[..., None] if f.ndim == 2 else f
     checks.check_shapes([("f", f.shape, "r w k")])
-    checks.check_count("the filter's width", f.shape[1], 1, x.shape[-1])
+    check_count("the filter's width", f.shape[1], 1, x.shape[-1])
     return _correlate(x, f, (1,), "VALID", ("NCW", "IWO", "NCW"))
 
 
@@ -105,7 +106,7 @@ def kmax_pooling(x: Num[Array, "..."], k: int, axis: int = -1) -> Num[Array, "..
     >>> print(nn.kmax_pooling(jnp.array([1.0, 1.0, 5.0, 0.0]), 2))
     [1. 5.]
     """
-    checks.check_count("k", k, 1, x.shape[checks.check_axis(axis, x.shape)])
+    check_count("k", k, 1, x.shape[checks.check_axis(axis, x.shape)])
     x = jnp.moveaxis(x, axis, -1)
     # top_k orders by sign bit too, which would split equal zeros and hide a negative NaN.
     keys = lax.stop_gradient(jnp.where(x < 0, x, jnp.abs(x)))
@@ -120,10 +121,10 @@ def fold_rows(x: Num[Array, "*#batch r c"], nrows: int = 2) -> Num[Array, "*batc
     >>> print(nn.fold_rows(jnp.array([[1.0], [2.0], [3.0], [4.0]])).ravel())
     [3. 7.]
     """
-    checks.check_count("nrows", nrows)
+    check_count("nrows", nrows)
     *batch, rows, columns = x.shape
     if rows % nrows:
-        raise checks.Unmet(f"nrows to divide the {rows} rows of x {x.shape}", nrows)
+        raise Unmet(f"nrows to divide the {rows} rows of x {x.shape}", nrows)
     return jnp.sum(x.reshape(*batch, rows // nrows, nrows, columns), -2)
 
 
@@ -134,7 +135,7 @@ def kmh_ngram(x: Num[Array, "*#batch r c"], n: int) -> Num[Array, "*batch r c-n+
     >>> print(nn.kmh_ngram(jnp.array([[1.0, 2.0, 4.0]]), 2))
     [[3. 6.]]
     """
-    checks.check_count("n", n, 1, x.shape[-1])
+    check_count("n", n, 1, x.shape[-1])
     return _window_sums(x, n)
 
 

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import AbstractArray, Array, Bool, Float, Integer, Num
 
+from cells.checks import P, Unmet, naming_errors
 from cells.precision import wide_dtype
-from nnlib.ops.checks import P, Rule, Unmet, check_key, check_shapes, naming_errors
+from nnlib.ops.checks import Rule, check_key, check_shapes
 
 Precision = Literal["wide", "promoted", "as given"]
 

@@ -7,7 +7,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Integer
 
-from nnlib.ops.checks import Unmet, check_broadcast
+from cells.checks import Unmet
+from nnlib.ops.checks import check_broadcast
 
 Index = Integer[Array, "..."] | int
 Indices = Integer[Array, " k"] | list[int]

@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Shaped
 
+from cells.checks import Unmet, naming_errors
 from cells.precision import wide_dtype
 from nnlib.ops import checks
 from nnlib.ops.dispatch import operator
@@ -19,7 +20,7 @@ from nnlib.ops.numerics import with_gradient
 from nnlib.ops.selection import reshaped
 
 
-@checks.naming_errors
+@naming_errors
 def input(
     data: Any, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None
 ) -> Float[Array, "..."]:
@@ -42,7 +43,7 @@ def _distinct_positions(name: str, arguments: dict[str, Any]) -> None:
     checks.check_range(name, arguments[name], size)
     ids, counts = np.unique(arguments[name], return_counts=True)
     if ids.dtype.kind in "iu" and (counts > 1).any():
-        raise checks.Unmet(f"distinct {name}", f"{ids[counts.argmax()]} more than once")
+        raise Unmet(f"distinct {name}", f"{ids[counts.argmax()]} more than once")
 
 
 @operator("promoted", ids=_distinct_positions)

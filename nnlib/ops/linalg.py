@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Num
 
-from nnlib.ops.checks import Unmet, check_shapes
+from cells.checks import Unmet
+from nnlib.ops.checks import check_shapes
 from nnlib.ops.dispatch import operator
 from nnlib.ops.indexing import positions
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Integer, Num
 
+from cells.checks import Unmet
 from nnlib.ops import checks, simplex
 from nnlib.ops.dispatch import operator
 from nnlib.ops.indexing import Index, Set, as_mask, beside, bounded, positions, take_beside
@@ -124,7 +125,7 @@ def _check_labels(x: Array, index: Any) -> None:
     alike = [size for size in rows if size != 1] == [size for size in labels if size != 1]
     if alike and len(rows) != len(labels) and math.prod(crossed) > math.prod(rows):
         needed = f"one index for each row of x {x.shape}, not {crossed} pairs of them"
-        raise checks.Unmet(needed, f"shape {labels}; drop the axis of size 1, as in h[:, -1]")
+        raise Unmet(needed, f"shape {labels}; drop the axis of size 1, as in h[:, -1]")
 
 
 def _cross_entropy_parts(x: Array, label: Array) -> tuple[Array, Array, Array]:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from cells.checks import Unmet
 from cells.precision import wide_dtype
 from nnlib.ops import checks
 from nnlib.ops.dispatch import operator
@@ -63,7 +64,7 @@ def _ordered(name: str, arguments: dict[str, Any]) -> None:
     if not isinstance(left, jax.Array) and not isinstance(right, jax.Array):
         checks.check_broadcast("left and right", np.shape(left), np.shape(right))
         if not np.all(left <= right):
-            raise checks.Unmet("left ≤ right", f"{left} and {right}")
+            raise Unmet("left ≤ right", f"{left} and {right}")
 
 
 @operator("as given", left=_ordered, right=_ordered)

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Num
 
-from nnlib.ops.checks import Unmet, check_axes, check_axis, check_count
+from cells.checks import Unmet, check_count
+from nnlib.ops.checks import check_axes, check_axis
 from nnlib.ops.dispatch import operator
 from nnlib.ops.indexing import positions
 from nnlib.ops.numerics import deviation, keeping_nan, log_sum_exp, peak

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Integer, Shaped
 
+from cells.checks import Unmet, check_count
 from nnlib.ops import checks
 from nnlib.ops.dispatch import operator
 from nnlib.ops.indexing import Index, Indices, beside, take, take_beside, with_rank
@@ -33,8 +34,8 @@ def pick_range(x: Tensor, start: int, stop: int, axis: int = -1) -> Tensor:
     [1. 2.]
     """
     size = x.shape[checks.check_axis(axis, x.shape)]
-    checks.check_count("start", start, 0, size - 1)
-    checks.check_count("stop", stop, start + 1, size)
+    check_count("start", start, 0, size - 1)
+    check_count("stop", stop, start + 1, size)
     return lax.slice_in_dim(x, start, stop, axis=axis)
 
 
@@ -84,7 +85,7 @@ def reshaped(x: Array, shape: Sequence[int], order: str = "C") -> Array:
     known, unknowns = math.prod(size for size in shape if size != -1), shape.count(-1)
     if not (unknowns == 1 and known and x.size % known == 0 if unknowns else known == x.size):
         needed = f"a shape for the {x.size} elements of {x.shape}, with at most one −1"
-        raise checks.Unmet(needed, shape)
+        raise Unmet(needed, shape)
     return jnp.reshape(x, shape, order)
 
 
@@ -107,10 +108,10 @@ def transpose(x: Tensor, axes: Sequence[int] = (1, 0)) -> Tensor:
     """
     axes = checks.check_sizes("axes", axes)
     if sorted(axes) != list(range(len(axes))):
-        raise checks.Unmet(f"axes to be a permutation of 0..{len(axes) - 1}", axes)
+        raise Unmet(f"axes to be a permutation of 0..{len(axes) - 1}", axes)
     batch = x.ndim - len(axes)
     if batch < 0:
-        raise checks.Unmet(f"x to have at least {len(axes)} axes", f"shape {x.shape}")
+        raise Unmet(f"x to have at least {len(axes)} axes", f"shape {x.shape}")
     return jnp.transpose(x, [*range(batch), *(batch + axis for axis in axes)])
 
 
@@ -120,7 +121,7 @@ def _join(xs: Sequence[Array], axis: int) -> Array:
     axis = checks.check_axis(axis, highest) + len(highest)
     xs = [with_rank(x, len(highest)) for x in xs]
     if len({x.shape[axis + 1 :] for x in xs}) > 1:
-        raise checks.Unmet(f"equal sizes after axis {axis}", f"shapes {shapes}")
+        raise Unmet(f"equal sizes after axis {axis}", f"shapes {shapes}")
     before = (x.shape[:axis] for x in xs)
     batch = checks.check_broadcast(f"the axes of {shapes} before axis {axis}", *before)
     return jnp.concatenate([jnp.broadcast_to(x, batch + x.shape[axis:]) for x in xs], axis)
@@ -157,5 +158,5 @@ def concatenate_to_batch(xs: Sequence[Shaped[Array, "_ ..."]]) -> Shaped[Array, 
     (3, 5)
     """
     if len({x.shape[1:] for x in xs}) > 1:
-        raise checks.Unmet("equal sizes after axis 0", f"shapes {[x.shape for x in xs]}")
+        raise Unmet("equal sizes after axis 0", f"shapes {[x.shape for x in xs]}")
     return jnp.concatenate(xs)

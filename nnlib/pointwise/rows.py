@@ -8,23 +8,21 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from nnlib.ops.checks import Unmet, check_range
+from cells.checks import Unmet
+from nnlib.ops.checks import check_range
 from nnlib.ops.indexing import bounded
 
 
-def as_indices(owner: str, name: str, indices: Any, height: int, exempt: int | None = None) -> Any:
+def as_indices(name: str, indices: Any, height: int, exempt: int | None = None) -> Any:
     """Integers as a JAX array, whose contents are not read, or as a NumPy array in range."""
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices)):
         indices = indices if isinstance(indices, jax.Array) else jnp.asarray(indices)
     else:
         indices = np.asarray(indices, None if np.size(indices) else int)
-    try:
-        if not jnp.issubdtype(indices.dtype, jnp.integer):
-            raise Unmet(f"{name} to be of an integer type", indices.dtype, TypeError)
-        if isinstance(indices, np.ndarray):
-            check_range(name, indices if exempt is None else indices[indices != exempt], height)
-    except Unmet as unmet:
-        raise unmet.kind(f"{owner} {unmet}") from None
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise Unmet(f"{name} to be of an integer type", indices.dtype, TypeError)
+    if isinstance(indices, np.ndarray):
+        check_range(name, indices if exempt is None else indices[indices != exempt], height)
     return indices
 
 

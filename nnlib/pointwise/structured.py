@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from cells.checks import is_integer
+from cells.checks import is_integer, naming_errors
 from nnlib.ops.checks import as_tuple
 from nnlib.ops.indexing import bounded
 from nnlib.pointwise.expressions import Expr, Input, evaluate_entries, in_order, scalar_type, trace
@@ -126,6 +126,7 @@ class OneHot(Structured):
     index: Any
     value: Any
 
+    @naming_errors
     def __post_init__(self) -> None:
         super().__post_init__()
         if len(self.path) > self.ndim or any(np.shape(index) != () for index in self.path):
@@ -134,7 +135,7 @@ class OneHot(Structured):
                 f"but got {self.index}."
             )
         for index, size in zip(self.path, self.shape, strict=False):
-            as_indices("OneHot", "index", index, size)
+            as_indices("index", index, size)
         self._set(value=_as_entries(self.value))
         given, room = np.shape(self.value), self.shape[len(self.path) :]
         pairs = zip(reversed(given), reversed(room), strict=False)
@@ -176,12 +177,13 @@ class Scatter(Structured):
     rows: Any
     distinct: bool = field(default=False, kw_only=True)
 
+    @naming_errors
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.shape:
             raise ValueError("Scatter needs a shape with at least one axis, but got ().")
         if not self.distinct:
-            self._set(indices=as_indices("Scatter", "indices", self.indices, self.shape[0]))
+            self._set(indices=as_indices("indices", self.indices, self.shape[0]))
         self._set(rows=jnp.asarray(self.rows))
         needed = (*self.indices.shape, *self.shape[1:])
         if self.rows.shape != needed:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from cells.checks import check_counts, describe
+from cells.checks import check_count, describe, naming_errors
 from nnlib.training.keys import as_key
 from nnlib.training.numbers import as_numbers
 
@@ -74,6 +74,7 @@ class Buckets:
         )
 
 
+@naming_errors
 def buckets(
     examples: Iterable[PyTree], batch_size: int, *, key: PRNGKeyArray, shapes: int = 8
 ) -> Buckets:
@@ -91,7 +92,8 @@ def buckets(
     >>> words.values.tolist(), words.lengths.tolist(), labels.tolist()
     ([[7, 8, 9], [5, 0, 0]], [3, 1], [1, 0])
     """
-    check_counts("buckets", batch_size=batch_size, shapes=shapes)
+    check_count("batch_size", batch_size)
+    check_count("shapes", shapes)
     examples = list(examples)
     if not examples:
         raise ValueError("buckets needs at least one example, but got none.")

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jaxtyping import PRNGKeyArray, PyTree
 
-from cells.checks import check_counts
+from cells.checks import check_count, naming_errors
 from nnlib.training import files
 from nnlib.training.history import History
 from nnlib.training.interrupts import is_interactive
@@ -34,6 +34,7 @@ class FitResult:
         return f"FitResult({self.history})"
 
 
+@naming_errors
 def fit(
     model: PyTree,
     loss: Callable,
@@ -72,9 +73,9 @@ def fit(
     >>> result.history.loss, float(result.model["w"])
     ([9.0, 2.25, 0.5625], 2.625)
     """
-    check_counts("fit", least=0, steps=steps)
+    check_count("steps", steps, least=0)
     every = min(max(steps // 10, 1), 1000) if every is None else every
-    check_counts("fit", every=every)
+    check_count("every", every)
     _check_arguments(batches, optimizer, seconds)
     placement = Local() if mesh is None else DataParallel(mesh)
     path = None if checkpoint is None else Path(checkpoint)

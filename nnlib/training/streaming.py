@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike
 
-from cells.checks import check_counts, describe
+from cells.checks import check_count, describe, naming_errors
 from nnlib.training.numbers import as_numbers
 
 
@@ -35,6 +35,7 @@ class Streams:
         return Window(window[:, :-1].copy(), window[:, 1:].copy(), reset)
 
 
+@naming_errors
 def streams(tokens: ArrayLike | Sequence[int], batch_size: int, length: int) -> Streams:
     """Cut one long sequence into `batch_size` contiguous streams, read `length` at a time.
 
@@ -46,7 +47,8 @@ def streams(tokens: ArrayLike | Sequence[int], batch_size: int, length: int) -> 
     >>> batches.steps_per_epoch, batches(1).inputs.tolist(), batches(1).targets.tolist()
     (2, [[2, 3], [7, 8]], [[3, 4], [8, 9]])
     """
-    check_counts("streams", batch_size=batch_size, length=length)
+    check_count("batch_size", batch_size)
+    check_count("length", length)
     array = as_numbers("streams", "tokens", tokens)
     needed = batch_size * (length + 1)
     if array.ndim == 0 or len(array) < needed:

@@ -88,7 +88,7 @@ def test_no_gate_gradient_is_built_when_only_the_state_is_differentiated():
 
 def test_bad_operands_are_named():
     state, xw, su, b = operands(3)
-    with pytest.raises(ValueError, match=r"lstm_cell .* 4H.* xw is float32\[2, 3, 15\]"):
+    with pytest.raises(ValueError, match=r"lstm_cell .* 4H.* xw float32\[2, 3, 15\]"):
         cells.lstm_cell(state, xw, su, b)
     with pytest.raises(ValueError, match="broadcast"):
         cells.gru_step(state, xw, su[:2], b)

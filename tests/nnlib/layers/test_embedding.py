@@ -55,5 +55,5 @@ def test_init_takes_an_initializer_and_a_dtype():
 
 @pytest.mark.parametrize("change", [{"rows": 0}, {"size": 1.5}, {"padding_id": 0.5}])
 def test_bad_settings_are_named(change):
-    with pytest.raises(ValueError, match=f"Embedding needs {next(iter(change))}"):
+    with pytest.raises(ValueError, match=f"Embedding.init needs {next(iter(change))}"):
         nn.Embedding.init(jax.random.key(0), **{"rows": 3, "size": 2} | change)
