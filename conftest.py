@@ -18,7 +18,9 @@ import pytest
 import nnlib
 
 # llvmlite is installed only where the CPU kernel runs.
-collect_ignore = [] if find_spec("llvmlite") else ["cells/native"]
+collect_ignore = (
+    [] if find_spec("llvmlite") else ["cells/backends/native", "tests/cells/backends/native"]
+)
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=12, database=None
@@ -29,3 +31,8 @@ hypothesis.settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, nn=nnlib)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu_kernel") and (collect_ignore or jax.default_backend() != "cpu"):
+        pytest.skip("the CPU kernel needs llvmlite, and a CPU as the default device")

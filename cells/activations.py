@@ -6,24 +6,17 @@ from jaxtyping import Array
 
 ACTIVATIONS = ("sigmoid", "tanh", None)
 
-# sigmoid(x) = (tanh(x / 2) + 1) / 2. This form is faster on some devices, but it is exact only to
-# 1e-7 absolutely. So it suits the built-in cells, and not one that may take a gate's logarithm.
-TANH_SCALE: dict[str | None, float] = {"sigmoid": 0.5, "tanh": 1.0}
-
 
 def activate(name: str | None, x: Array) -> Array:
     return x if name is None else lax.logistic(x) if name == "sigmoid" else jnp.tanh(x)
 
 
 def activate_by_tanh(name: str | None, x: Array) -> Array:
-    return (
-        from_tanh(name, jnp.tanh(TANH_SCALE[name] * x)) if name == "sigmoid" else activate(name, x)
-    )
+    """The same with sigmoid(x) = (tanh(x / 2) + 1) / 2, which is faster on some devices.
 
-
-def from_tanh(name: str | None, squashed: Array) -> Array:
-    """The gate, given `tanh(TANH_SCALE[name] * x)`."""
-    return 0.5 * squashed + 0.5 if name == "sigmoid" else squashed
+    It is exact only to 1e-7 absolutely, so it suits no cell that may take a gate's logarithm.
+    """
+    return 0.5 * jnp.tanh(0.5 * x) + 0.5 if name == "sigmoid" else activate(name, x)
 
 
 def activate_backward(name: str | None, gate: Array, d_gate: Array) -> Array:

@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from cells.activations import ACTIVATIONS
 from cells.checks import Unmet, naming_errors
 from cells.pointwise import check_pointwise
 
-Memory = Any  # One array, or a tuple of them.
-Pullback = Callable[[tuple[Memory, Array]], tuple[Any, ...]]
+Memory: TypeAlias = PyTree  # One array, or a tuple of them.
+Pullback = Callable[[tuple[Memory, Array]], tuple[Memory | Array, ...]]
 
 
 @dataclass(frozen=True, init=False)
@@ -74,7 +74,7 @@ class Cell:
         return f"Cell({getattr(self.update, '__name__', 'update')}, gates={self.gates})"
 
     @property
-    def initial_state(self) -> tuple[float, Any]:
+    def initial_state(self) -> tuple[float, float | tuple[float, ...]]:
         """The numbers that `(h, memory)` start from, and return to at a reset."""
         return 0.0, self.initial
 
@@ -102,7 +102,7 @@ def _gate_numbers(name: str, chosen: Sequence[int] | None, count: int) -> tuple[
     return tuple(chosen)
 
 
-def _initial_values(initial: Any) -> float | tuple[float, ...]:
+def _initial_values(initial: object) -> float | tuple[float, ...]:
     if isinstance(initial, Real):
         return float(initial)
     if isinstance(initial, Sequence) and initial and all(isinstance(x, Real) for x in initial):

@@ -28,8 +28,8 @@ def lstm_hidden(c: Array, o: Array) -> Array:
 
 
 def lstm_hidden_backward(c: Array, o: Array) -> Linear:
-    squashed = jnp.tanh(c)
-    return lambda d: (d * o * (1 - squashed * squashed), d * squashed)
+    tanh_c = jnp.tanh(c)
+    return lambda d: (d * o * (1 - tanh_c * tanh_c), d * tanh_c)
 
 
 def lstm(c: Array, f: Array, i: Array, g: Array, o: Array) -> tuple[Array, Array]:

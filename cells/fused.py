@@ -6,21 +6,25 @@ the promoted dtype of the state and the two projections.
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from functools import partial, reduce
+from operator import add
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import CustomVJPPrimal
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from cells import equations
 from cells.activations import activate, activate_backward
 from cells.cell import join
 from cells.checks import Unmet, as_floating, describe, naming_errors
 from cells.masking import select, zero_unless
-from cells.placement import vary_together
 from cells.precision import wide_dtype
+from cells.transforms.forward_mode import with_forward_mode
+from cells.transforms.sharding import vary_together
 
 XW, SU, BIAS = ALL = range(3)
 
@@ -106,23 +110,34 @@ def lstm_output(
     return _apply(_LSTM_OUTPUT, *_as_arrays(cell, xw, su, b, None))
 
 
-def _as_arrays(*values: Any) -> list[Any]:
+def _as_arrays(*values: ArrayLike | None) -> list[Array | None]:
     return [x if x is None or isinstance(x, jax.Array) else jnp.asarray(x) for x in values]
 
 
 @partial(jax.jit, static_argnums=0)
-def _apply(op: _Operator, state: Array, xw: Array, su: Array, b: Array, mask: Any) -> Array:
+def _apply(
+    op: _Operator, state: Array, xw: Array, su: Array, b: Array, mask: Array | None
+) -> Array:
     arrays = {"the state": state, "xw": xw, "su": su, "b": b}
     for name, array in arrays.items():
         as_floating(name, array)
     batch = _batch_shape(op, arrays)
     live = None if mask is None else _live(mask, batch)
-    dtype, wide = jnp.result_type(state, xw, su), wide_dtype(*arrays.values())
-    # JAX differentiates the casts and broadcasts, so the rule below sees one shape, dtype and
-    # sharding. Unlike `broadcast_to`, adding zeros also spreads the sharding.
-    zeros = sum(jnp.zeros_like(x[..., :1], wide) for x in arrays.values())
-    operands = [x + zeros for x in arrays.values()]
-    return _fused(op, *vary_together((live, *operands))).astype(dtype)
+    fast, reference = partial(_aligned, _fused, op), partial(_aligned, _reference, op)
+    return with_forward_mode(fast, reference)(live, state, xw, su, b)
+
+
+def _aligned(
+    function: Callable[..., Array], op: _Operator, live: Array | None, *arrays: Array
+) -> Array:
+    """Give `function` one shape, dtype and sharding. JAX differentiates the casts that takes."""
+    rank, wide = max(x.ndim for x in arrays), wide_dtype(*arrays)
+    operands = [lax.broadcast_to_rank(x.astype(wide), rank) for x in arrays]
+    # Unlike `broadcast_to`, adding zeros also spreads the sharding.
+    zeros = sum(jnp.zeros_like(x[..., :1]) for x in operands)
+    result = function(op, *vary_together((live, *(x + zeros for x in operands))))
+    with jax.numpy_dtype_promotion("standard"):
+        return result.astype(jnp.result_type(*arrays[:3]))
 
 
 def _batch_shape(op: _Operator, arrays: dict[str, Array]) -> tuple[int, ...]:
@@ -139,35 +154,34 @@ def _batch_shape(op: _Operator, arrays: dict[str, Array]) -> tuple[int, ...]:
 def _live(mask: Array, batch: tuple[int, ...]) -> Array:
     if mask.shape not in {(), batch, (*batch, 1)}:
         raise Unmet(f"a mask of shape {list(batch)} or {[*batch, 1]}", describe(mask))
-    return (mask[..., None] if mask.shape == batch else mask) != 0
+    return (mask[..., None] if mask.shape == batch else mask).astype(bool)
 
 
-def _forward(op: _Operator, live: Any, state: Array, *terms: Array) -> tuple[Array, list[Array]]:
+def _forward(
+    op: _Operator, live: Array | None, state: Array, *terms: Array
+) -> tuple[Array, list[Array]]:
     blocks = [jnp.split(term, op.blocks, axis=-1) for term in terms]
-    gates = [
-        activate(gate.activation, zero_unless(live, sum(blocks[t][gate.block] for t in gate.terms)))
-        for gate in op.gates
-    ]
+    totals = [reduce(add, (blocks[t][gate.block] for t in gate.terms)) for gate in op.gates]
+    gates = list(map(activate, (gate.activation for gate in op.gates), zero_unless(live, totals)))
     return select(live, op.equation(state, *gates), state), gates
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _fused(op: _Operator, live: Any, state: Array, xw: Array, su: Array, b: Array) -> Array:
-    return _forward(op, live, state, xw, su, b)[0]
+def _reference(op: _Operator, live: Array | None, *operands: Array) -> Array:
+    return _forward(op, live, *operands)[0]
 
 
-def _fused_forward(op: _Operator, live: Any, *operands: Any) -> tuple[Array, Any]:
-    live = None if live is None else live.value
+def _fused_forward(
+    op: _Operator, marked: CustomVJPPrimal | None, *operands: CustomVJPPrimal
+) -> tuple[Array, PyTree]:
+    live = None if marked is None else marked.value
     result, gates = _forward(op, live, *(x.value for x in operands))
     # Residuals must be pytrees of arrays, so () and None record who wants a gradient.
     wanted = [() if x.perturbed else None for x in operands]
     return result, (live, operands[0].value, gates, wanted)
 
 
-def _fused_backward(op: _Operator, residuals: Any, d_result: Any) -> tuple[Array | None, ...]:
+def _fused_backward(op: _Operator, residuals: PyTree, d_result: Array) -> tuple[Array | None, ...]:
     live, state, gates, wanted = residuals
-    if isinstance(d_result, jax.custom_derivatives.SymbolicZero):
-        return (None,) * 5
     d_state, *d_gates = op.backward(state, *gates)(d_result)
 
     def d_term(term: int) -> Array:
@@ -184,4 +198,5 @@ def _fused_backward(op: _Operator, residuals: Any, d_result: Any) -> tuple[Array
     )
 
 
+_fused = jax.custom_vjp(_reference, nondiff_argnums=(0,))
 _fused.defvjp(_fused_forward, _fused_backward, symbolic_zeros=True)

@@ -1,34 +1,52 @@
 """Which dtype each part of a recurrence uses."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, PyTree
+
+R = TypeVar("R")
 
 
-def wide_dtype(*values: Any) -> Any:
+def wide_dtype(*values: ArrayLike | DTypeLike) -> np.dtype:
     """The dtype of states, gates and sums: float32 or wider."""
     # JAX will not promote eight-bit floats, so narrow values are left out instead.
-    return jnp.result_type(jnp.float32, *(x for x in values if jnp.result_type(x).itemsize >= 4))
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(
+            jnp.float32, *(x for x in values if jnp.result_type(x).itemsize >= 4)
+        )
 
 
-def operand_dtype(x: Array) -> Any:
-    """The dtype of a matrix product's operands. On a CPU, half precision only slows it down."""
-    return wide_dtype(x) if jax.default_backend() == "cpu" else x.dtype
+def operand_dtype(dtype: np.dtype, platform: str) -> np.dtype:
+    """The dtype of the products' operands, for input of `dtype`. Half precision slows a CPU."""
+    return wide_dtype(dtype) if platform == "cpu" else dtype
 
 
-def product(subscripts: str, a: Array, b: Array, dtype: Any) -> Array:
+def for_platform(function: Callable[..., R], *arguments: PyTree) -> R:
+    """`function(platform, *arguments)`, where lowering decides: "cpu" or "accelerator"."""
+    cpu, accelerator = partial(function, "cpu"), partial(function, "accelerator")
+    return lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
+
+
+def with_operand_dtype(function: Callable[..., R], dtype: np.dtype, *arguments: PyTree) -> R:
+    """`function(operand_dtype(dtype, platform), *arguments)`, traced only once if it can be."""
+    if operand_dtype(dtype, "cpu") == dtype:
+        return function(dtype, *arguments)
+    return for_platform(lambda on, *given: function(operand_dtype(dtype, on), *given), *arguments)
+
+
+def product(subscripts: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
     """An einsum of operands in `dtype`, summed and returned in float32 or wider."""
     return jnp.einsum(
         subscripts, a.astype(dtype), b.astype(dtype), preferred_element_type=wide_dtype(dtype)
     )
 
 
-def matmul(x: Array, weight: Array, dtype: Any) -> Array:
+def matmul(x: Array, weight: Array, dtype: DTypeLike) -> Array:
     return product("...i,io->...o", x, weight, dtype)
-
-
-def matmul_precision() -> str | None:
-    """What `jax.default_matmul_precision` has set, for code that is traced after its block."""
-    return jax.config.values["jax_default_matmul_precision"]

@@ -1,14 +1,16 @@
-"""The entry point for sequences: checks, layout, direction, and the choice of back end."""
+"""The entry point for sequences: it checks the arguments, and hands them on as a `Job`."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from cells import backends, equations
+from cells import equations
+from cells.backends.choice import Backend, check_backend, choose, why_reference
+from cells.backends.job import Job, Result, Zoneout
+from cells.backends.timeline import Timeline
 from cells.cell import Cell
 from cells.checks import (
     Unmet,
@@ -19,13 +21,12 @@ from cells.checks import (
     describe,
     naming_errors,
 )
-from cells.folding import foldable
-from cells.job import Job, RecurrentWeights, Result, State, initial_state, weight_shapes
-from cells.masking import kept_steps
-from cells.placement import batch_parallel, vary_together
-from cells.precision import matmul_precision, wide_dtype
-from cells.remat import in_segments
-from cells.timeline import Timeline
+from cells.masking import steps_that_carry_state
+from cells.precision import wide_dtype
+from cells.transforms.passes import Pass
+from cells.transforms.primitive import bind
+from cells.transforms.sharding import batch_parallel, likely_target, vary_together
+from cells.weights import RecurrentWeights, State, initial_state, weight_shapes
 
 _SETTINGS = "cell", "time_major", "reverse", "recurrent_dropout", "zoneout", "remat", "backend"
 
@@ -66,66 +67,73 @@ def recur(
     _check_weights(cell, weights, x.shape[2])
     check_rate("recurrent_dropout", recurrent_dropout)
     check_rate("zoneout", zoneout)
-    time_axis, batch_axis = (0, 1) if time_major else (1, 0)
-    initial = initial_state(cell, weights, (x.shape[batch_axis],), wide_dtype(x))
+    check_backend(backend)
+    time = Timeline(0 if time_major else 1, reverse)
+    initial = initial_state(cell, weights, (x.shape[time.batch_axis],), wide_dtype(x))
     if isinstance(state, tuple | list) and len(state) == 2:
         state = state[0], state[1]  # A named tuple serves too.
     state = initial if state is None else state
     check_state(state, initial)
-    live, reset = _flags("mask", mask, x), _flags("reset", reset, x)
+    job = Job(cell, time, weights, x, state, _flags("mask", mask, x))
 
-    drops_state = key is not None and recurrent_dropout > 0
-    wide = wide_dtype(x, *jax.tree.leaves(state))
-    choice = backends.choose(
-        backend, cell, weights, x, dtype=wide, zoneout=zoneout, drops_state=drops_state
-    )
-    run = _Pass(cell, choice.name, backend == "auto", Timeline(time_axis, reverse), zoneout, remat)
+    def run(job: Job, reset: Array | None, key: Array | None) -> Result:
+        job = _with_noise(_widened(job), key, recurrent_dropout, zoneout)
+        if reset is not None:
+            carries_state = steps_that_carry_state(job.live, reset, time.axis, reverse)
+            job = replace(job, carries_state=carries_state)
+        return _run(vary_together(job), backend, remat)
 
-    def start(weights: Any, x: Array, state: Any, live: Any, reset: Any, key: Any) -> Result:
-        weights, state = jax.tree.map(lambda a: a.astype(wide), (weights, state))
-        keep = None if reset is None else kept_steps(live, reset, time_axis, reverse)
-        job = Job(weights, x, state, live, keep)
-        if key is not None:
-            job = _add_noise(job, key, recurrent_dropout, zoneout, time_axis)
-        job = vary_together(job)
-        return run(job) if choice.name == "reference" else foldable(run, job, batch_axis)
-
-    return batch_parallel(start, x, batch_axis)(weights, x, state, live, reset, key)
+    return batch_parallel(run, x, time.batch_axis)(job, _flags("reset", reset, x), key)
 
 
-@dataclass(frozen=True)
-class _Pass:
-    """Runs a job. Equal passes share their compiled code."""
+def backend_for(
+    cell: Cell,
+    weights: RecurrentWeights,
+    x: Float[Array, "B T D"],
+    *,
+    key: PRNGKeyArray | None,
+    recurrent_dropout: float,
+    zoneout: float,
+) -> Backend:
+    """What "auto" takes for these arguments of `recur`, on the devices where they lie."""
 
-    cell: Cell
-    backend: str
-    chosen: bool
-    time: Timeline
-    zoneout: float
-    remat: bool
-    precision: str | None = field(default_factory=matmul_precision)
+    def describe_job(weights: RecurrentWeights, x: Array, key: Array | None) -> Job:
+        state = initial_state(cell, weights, x.shape[:1], wide_dtype(x))
+        job = Job(cell, Timeline(1), weights, x, state)
+        return _with_noise(job, key, recurrent_dropout, zoneout)
 
-    def __call__(self, job: Job) -> Result:
-        if self.remat and job.x.size and job.x.shape[self.time.axis] > 1:
-            twin = replace(self, backend="reference")._whole
-            return in_segments(self._whole, twin, self.time, job)
-        return self._whole(job)
-
-    def _whole(self, job: Job) -> Result:
-        run = backends.runner(self.backend, self.cell, self.time, self.zoneout, chosen=self.chosen)
-        with jax.default_matmul_precision(self.precision):
-            return run(job)
+    job = jax.eval_shape(describe_job, weights, x, key)
+    if reason := why_reference("auto", job):
+        return Backend("reference", reason)
+    return choose("auto", job, likely_target((x, weights)))
 
 
-def _add_noise(job: Job, key: Array, dropout: float, zoneout: float, time_axis: int) -> Job:
+def _run(job: Job, backend: str, remat: bool) -> Result:
+    has_segments = not jax.export.is_symbolic_dim(job.steps) and job.steps > 1 and job.x.size != 0
+    plan = Pass("reference" if why_reference(backend, job) else backend, remat and has_segments)
+    # A primitive would hide what the cell closes over from `grad`.
+    if plan.backend == "reference" and (job.cell.holds_tracer or not plan.remat):
+        return plan.run_reference(job)
+    return bind(plan, job)
+
+
+def _widened(job: Job) -> Job:
+    wide = wide_dtype(job.x, *jax.tree.leaves(job.state))
+    weights, state = jax.tree.map(lambda a: a.astype(wide), (job.weights, job.state))
+    return replace(job, weights=weights, state=state)
+
+
+def _with_noise(job: Job, key: Array | None, dropout: float, zoneout: float) -> Job:
+    if key is None:
+        return replace(job, zoneout=Zoneout(zoneout) if zoneout else None)
     dropout_key, zoneout_key = jax.random.split(key)
     if dropout:
         h = job.state[0]
         kept = jax.random.bernoulli(dropout_key, 1 - dropout, h.shape).astype(h.dtype)
-        job = job._replace(h_scale=kept / (1 - dropout) if dropout < 1 else kept)
+        job = replace(job, h_scale=kept / (1 - dropout) if dropout < 1 else kept)
     if zoneout:
-        clock = jnp.arange(job.x.shape[time_axis]).reshape(-1, 1, 1).swapaxes(0, time_axis)
-        job = job._replace(key=zoneout_key, clock=clock)
+        clock = jnp.arange(job.steps).reshape(-1, 1, 1).swapaxes(0, job.time.axis)
+        job = replace(job, zoneout=Zoneout(zoneout, zoneout_key, clock))
     return job
 
 

@@ -12,8 +12,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import Jaxpr, JaxprEqn
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from cells.jaxprs import interpret
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,23 +40,18 @@ def trace(function: Callable[..., Any], *args: Any) -> tuple[Partial, Any]:
 
 def _fingerprint(jaxpr: Jaxpr) -> Hashable:
     """Equal only for equal computations. Nested ones count as equal if they are one object."""
-    numbers: dict[Any, int] = {}
+    equations: list[Hashable] = []
 
-    def name(atom: Any) -> Hashable:
-        if isinstance(atom, Literal):
-            return atom.aval, np.asarray(atom.val).tobytes()
-        return atom.aval, numbers.setdefault(atom, len(numbers))
+    def constant(value: ArrayLike) -> Hashable:
+        if isinstance(value, jax.Array) or np.ndim(value):
+            return id(value)
+        return jax.typeof(value), np.asarray(value).tobytes()
 
-    def settings(equation: Any) -> Hashable:
-        # Derivative rules are new objects in every trace, and decoding does not use them.
-        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-            call = equation.params["call_jaxpr"]
-            return _fingerprint(call.jaxpr), tuple(map(id, call.consts))
-        return tuple(equation.params.items())
+    def record(equation: JaxprEqn, operands: list[Hashable]) -> list[Hashable]:
+        equations.append((equation.primitive, tuple(equation.params.items()), *operands))
+        return [(len(equations), n, result.aval) for n, result in enumerate(equation.outvars)]
 
-    inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
-    equations = tuple(
-        (each.primitive, settings(each), *map(name, [*each.invars, *each.outvars]))
-        for each in jaxpr.eqns
-    )
-    return inputs, equations, tuple(map(name, jaxpr.outvars))
+    inputs: list[Hashable] = list(enumerate(v.aval for v in [*jaxpr.constvars, *jaxpr.invars]))
+    # Derivative rules are new objects in every trace, and decoding does not use them.
+    results = interpret(jaxpr, inputs, constant, record, ["custom_jvp_call", "custom_vjp_call"])
+    return tuple(inputs), tuple(equations), tuple(results)

@@ -1,16 +1,19 @@
 """The decoder of Nematus and Marian: two GRU steps with attention between them."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from cells.checks import Unmet, check_shape, describe, naming_errors
 from cells.fused import gru_step
 from cells.masking import zero_unless
-from cells.precision import operand_dtype, wide_dtype
+from cells.precision import wide_dtype, with_operand_dtype
 from nnlib.layers.attention import Attention, Source
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, uniform
 from nnlib.layers.matrix_scan import Times, matrix_scan, multiply
@@ -137,7 +140,7 @@ class ConditionalGRU(Layer):
         """Run over time. A step that `lengths` or `mask` marks dead keeps the state and gives 0."""
         x, state = self._check(x, state, source, ["time"])
         padding = check_padding(x.shape[:-1], lengths, mask)
-        return _run(self, x, state, source, *padding)
+        return _run(_scan, self, x, state, source, *padding)
 
     @naming_errors
     def step(
@@ -151,7 +154,7 @@ class ConditionalGRU(Layer):
         """One step of the call."""
         x, state = self._check(x, state, source, [])
         _, mask = check_padding(x.shape[:-1], None, mask)
-        return _run_once(self, x, state, source, mask)
+        return _run(_one_step, self, x, state, source, None, mask)
 
     def _check(self, x: Any, state: Any, source: Source, time: list[str]) -> tuple[Array, Any]:
         batch = self.attention.batch_of(source)
@@ -166,37 +169,48 @@ class ConditionalGRU(Layer):
         return x, state
 
 
-@jax.jit
+@partial(jax.jit, static_argnums=0)
 @jax.named_scope("ConditionalGRU")
 def _run(
-    layer: ConditionalGRU, x: Array, state: Any, source: Source, lengths: Any, mask: Any
+    over_time: Callable[..., tuple[Attended, Array]],
+    layer: ConditionalGRU,
+    x: Array,
+    state: Array | None,
+    source: Source,
+    lengths: Array | None,
+    mask: Array | None,
 ) -> tuple[Attended, Array]:
     x, live = live_steps(x, lengths, mask)
-    matrices, constants, state = _operands(layer, x, state, source)
-    flags = None if live is None else jnp.moveaxis(live, -1, 0)[..., None]
-    steps = zero_unless(flags, jnp.moveaxis(x, -2, 0))
-    xw = multiply(steps, jnp.asarray(layer.first.input, operand_dtype(x)))
-    state, outputs = matrix_scan(_advance, matrices, constants, state, (xw, flags))
-    outputs = zero_unless(flags, outputs)
-    return jax.tree.map(lambda y: jnp.moveaxis(y, 0, -2).astype(x.dtype), outputs), state
-
-
-@jax.jit
-@jax.named_scope("ConditionalGRU")
-def _run_once(
-    layer: ConditionalGRU, x: Array, state: Any, source: Source, mask: Any
-) -> tuple[Attended, Array]:
-    x, live = live_steps(x, None, mask)
     live = None if live is None else live[..., None]
-    matrices, constants, state = _operands(layer, x, state, source)
-    xw = multiply(zero_unless(live, x), jnp.asarray(layer.first.input, operand_dtype(x)))
-    state, outputs = _advance(
-        lambda left, name: multiply(left, matrices[name]), constants, state, (xw, live)
-    )
+    arguments = layer, zero_unless(live, x), state, source, live
+    outputs, state = with_operand_dtype(over_time, x.dtype, *arguments)
     return jax.tree.map(lambda y: y.astype(x.dtype), zero_unless(live, outputs)), state
 
 
-def _operands(layer: ConditionalGRU, x: Array, state: Any, source: Source) -> tuple[Any, ...]:
+def _scan(
+    dtype: np.dtype, layer: ConditionalGRU, x: Array, state: Any, source: Source, live: Array | None
+) -> tuple[Attended, Array]:
+    matrices, constants, state = _operands(dtype, layer, x, state, source)
+    x, live = jax.tree.map(lambda a: jnp.moveaxis(a, -2, 0), (x, live))
+    xw = multiply(x, jnp.asarray(layer.first.input, dtype))
+    state, outputs = matrix_scan(_advance, matrices, constants, state, (xw, live))
+    return jax.tree.map(lambda y: jnp.moveaxis(y, 0, -2), outputs), state
+
+
+def _one_step(
+    dtype: np.dtype, layer: ConditionalGRU, x: Array, state: Any, source: Source, live: Array | None
+) -> tuple[Attended, Array]:
+    matrices, constants, state = _operands(dtype, layer, x, state, source)
+    xw = multiply(x, jnp.asarray(layer.first.input, dtype))
+    state, outputs = _advance(
+        lambda left, name: multiply(left, matrices[name]), constants, state, (xw, live)
+    )
+    return outputs, state
+
+
+def _operands(
+    dtype: np.dtype, layer: ConditionalGRU, x: Array, state: Any, source: Source
+) -> tuple[Any, ...]:
     """What `_advance` multiplies by, what else it reads, and its state, in their working dtypes."""
     matrices = {
         "first.recurrent": layer.first.recurrent,
@@ -206,11 +220,11 @@ def _operands(layer: ConditionalGRU, x: Array, state: Any, source: Source) -> tu
     }
     if layer.attention.query_weight is not None:
         matrices["query"] = layer.attention.query_weight
-    matrices = {name: jnp.asarray(each, operand_dtype(x)) for name, each in matrices.items()}
+    matrices = {name: jnp.asarray(each, dtype) for name, each in matrices.items()}
     if state is None:
         # Made from the memory, so that it is sharded like it.
         column = jnp.zeros_like(source.mask.any(axis=-1, keepdims=True), x.dtype)
-        state = column + jnp.zeros(layer.hidden_size, x.dtype)
+        state = jnp.repeat(column, layer.hidden_size, axis=-1)
     wide = wide_dtype(x, state)
     biases = jnp.asarray(layer.first.bias, wide), jnp.asarray(layer.second.bias, wide)
     source = source._replace(keys=source.keys.astype(wide))

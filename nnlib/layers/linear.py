@@ -4,12 +4,13 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from cells.checks import naming_errors
-from cells.placement import is_spread
-from cells.precision import matmul, operand_dtype
+from cells.precision import for_platform, matmul, operand_dtype
+from cells.transforms.sharding import is_partitioned
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, uniform
 
 
@@ -51,11 +52,15 @@ class Linear(Layer):
 @jax.jit
 @jax.named_scope("Linear")
 def _affine(layer: Linear, x: Array) -> Array:
-    on_cpu = jax.default_backend() == "cpu" and not is_spread(x)
-    # Unless it is held to two axes, XLA on a CPU builds the output's gradient three times over.
-    rows = x.reshape(-1, x.shape[-1]) if on_cpu else x
-    total = matmul(rows, jnp.asarray(layer.weight), operand_dtype(x))
-    total = (total + jnp.asarray(layer.bias, total.dtype)).astype(x.dtype)
-    if on_cpu:
-        return jax.lax.optimization_barrier(total).reshape(*x.shape[:-1], total.shape[-1])
-    return total
+    def apply(platform: str, layer: Linear, x: Array) -> Array:
+        # Unless it is held to two axes, XLA on a CPU builds the output's gradient three times over.
+        as_rows = platform == "cpu" and not is_partitioned(x)
+        rows = x.reshape(-1, x.shape[-1]) if as_rows else x
+        total = matmul(rows, jnp.asarray(layer.weight), operand_dtype(x.dtype, platform))
+        bias = lax.broadcast_to_rank(jnp.asarray(layer.bias, total.dtype), total.ndim)
+        total = (total + bias).astype(x.dtype)
+        if as_rows:
+            return lax.optimization_barrier(total).reshape(*x.shape[:-1], total.shape[-1])
+        return total
+
+    return for_platform(apply, layer, x)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from cells.precision import product
+from cells.transforms.forward_mode import with_forward_mode
 
 Matrices = dict[str, Array]
 Times = Callable[[Array, str], Array]
@@ -63,7 +64,7 @@ _tap.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))
 
 
 def _forward(step: Step, matrices: Matrices, constants: Any, state: Array, xs: Any) -> Any:
-    steps = len(jax.tree.leaves(xs)[0])
+    steps = jax.tree.leaves(xs)[0].shape[0]
     # Made from the state, so that they are sharded like it.
     row = jnp.zeros_like(state[..., :1])
     taps = {
@@ -86,5 +87,11 @@ def _backward(step: Step, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
     return *jax.vjp(all_products, matrices)[1](d_products), *d_rest
 
 
-matrix_scan = jax.custom_vjp(plain_scan, nondiff_argnums=(0,))
-matrix_scan.defvjp(_forward, _backward)
+_with_gradient = jax.custom_vjp(plain_scan, nondiff_argnums=(0,))
+_with_gradient.defvjp(_forward, _backward)
+
+
+def matrix_scan(step: Step, matrices: Matrices, constants: Any, state: Any, xs: Any) -> Any:
+    """`plain_scan`, with the faster gradient."""
+    scan = with_forward_mode(partial(_with_gradient, step), partial(plain_scan, step))
+    return scan(matrices, constants, state, xs)

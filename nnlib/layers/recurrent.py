@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from cells import Cell, equations
 from cells.checks import Unmet, naming_errors
-from cells.job import State
+from cells.weights import State
 from nnlib.layers.layer import Initializer, setting
 from nnlib.layers.stack import Stack
 

@@ -9,10 +9,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 import cells
-from cells import Backend, Cell, RecurrentWeights, backends
+from cells import Backend, Cell, RecurrentWeights
+from cells.backends.choice import check_backend
 from cells.checks import Unmet, check_rate, check_shape, check_state, describe, naming_errors
-from cells.job import State, initial_state, weight_shapes
 from cells.precision import wide_dtype
+from cells.recur import backend_for
+from cells.weights import State, initial_state, weight_shapes
 from nnlib.layers.initial_weights import draw_weights, initializers
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, setting
 from nnlib.layers.padding import as_array, check_padding, live_steps
@@ -81,6 +83,7 @@ class Stack(Layer):
             backend: "auto", "reference", "xla", "native" or "hopper"; see `backend_for`.
         """
         x = self._as_sequences(x)
+        check_backend(backend)
         lengths, mask = check_padding(x.shape[:-1], lengths, mask, self._time_axis)
         return _run(self, x, state, lengths, mask, as_array(reset), key, backend)
 
@@ -107,17 +110,10 @@ class Stack(Layer):
     @naming_errors
     def backend_for(self, x: ArrayLike, *, key: PRNGKeyArray | None = None) -> Backend:
         """The back end that `"auto"` takes for this call, and why."""
-        drops_state = key is not None and self.recurrent_dropout > 0
-        x, weights = self._as_sequences(x), self.weights[0]
-        return backends.choose(
-            "auto",
-            self.cell,
-            weights,
-            x,
-            dtype=wide_dtype(x),
-            zoneout=self.zoneout,
-            drops_state=drops_state,
-        )
+        x = self._as_sequences(x)
+        batch_first = x[None] if x.ndim == 2 else x.swapaxes(0, 1) if self.time_major else x
+        rates = {"recurrent_dropout": self.recurrent_dropout, "zoneout": self.zoneout}
+        return backend_for(self.cell, _unwrapped(self.weights[0]), batch_first, key=key, **rates)
 
     def _to_state(self, parts: State) -> Any:
         """The state that users see, from the cell's `(h, memory)`."""
@@ -219,11 +215,9 @@ def _through_layers(
         return None if key is None else jax.random.fold_in(key, use)
 
     def recur(index: int, x: Array) -> tuple[Array, State]:
-        # Leaves may be wrapped, as Flax NNX wraps them.
-        weights: list[Any] = [None if a is None else jnp.asarray(a) for a in layer.weights[index]]
         return cells.recur(
             layer.cell,
-            RecurrentWeights(*weights),
+            _unwrapped(layer.weights[index]),
             x,
             jax.tree.map(lambda part: part[:, index], state),
             mask=mask,
@@ -247,6 +241,11 @@ def _through_layers(
     return x, jax.tree.map(lambda *parts: jnp.stack(parts, axis=1), *finals)
 
 
+def _unwrapped(weights: RecurrentWeights) -> RecurrentWeights:
+    """Leaves may be wrapped, as Flax NNX wraps them."""
+    return RecurrentWeights._make(None if a is None else jnp.asarray(a) for a in weights)
+
+
 @jax.jit
 def _step(layer: Stack, x: Array, state: Any, mask: Any, reset: Any, key: Any) -> tuple[Array, Any]:
     if layer.bidirectional or layer.reverse:
@@ -259,6 +258,6 @@ def _step(layer: Stack, x: Array, state: Any, mask: Any, reset: Any, key: Any) -
             check_shape(flag_name, flag, x.shape[:-1])
     axis = layer._time_axis % x.ndim
     x, mask, reset = jax.tree.map(lambda a: jnp.expand_dims(a, axis), (x, mask, reset))
-    # One step has nothing to hoist out of a loop, and the plain form allows forward mode.
+    # One step has nothing to hoist out of a loop.
     output, state = _run(layer, x, state, None, mask, reset, key, "reference")
     return output.squeeze(axis), state

@@ -12,6 +12,9 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from cells.jaxprs import interpret
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,27 +56,13 @@ def trace(function: Callable[[dict[str, Any]], Any], inputs: Mapping[str, Any]) 
     """Express the leaves of `function(inputs)` in the inputs, of which only the types count."""
     closed = jax.make_jaxpr(function)(dict(inputs))
     effects: list[Expr] = []
-    results = _inline(closed, [Input(name) for name in sorted(inputs)], effects)
+    given: list[Expr] = [*map(Constant, closed.consts), *map(Input, sorted(inputs))]
+    # A function with a derivative rule stays one operation, so that it keeps its rule.
+    results = interpret(closed.jaxpr, given, Constant, partial(_express, effects=effects), ["jit"])
     return Traced(results, list(closed.out_avals), effects)
 
 
-def _inline(closed: Any, operands: Sequence[Expr], effects: list[Expr]) -> list[Expr]:
-    nodes: dict[Any, Expr] = dict(zip(closed.jaxpr.invars, operands, strict=True))
-    nodes.update(zip(closed.jaxpr.constvars, map(Constant, closed.consts), strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Expr]:
-        return [Constant(atom.val) if hasattr(atom, "val") else nodes[atom] for atom in atoms]
-
-    for equation in closed.jaxpr.eqns:
-        if equation.primitive.name == "jit":
-            results = _inline(equation.params["jaxpr"], read(equation.invars), effects)
-        else:
-            results = _express(equation, read(equation.invars), effects)
-        nodes.update(zip(equation.outvars, results, strict=True))
-    return read(closed.jaxpr.outvars)
-
-
-def _express(equation: Any, operands: Sequence[Expr], effects: list[Expr]) -> list[Expr]:
+def _express(equation: JaxprEqn, operands: Sequence[Expr], effects: list[Expr]) -> list[Expr]:
     types = [result.aval for result in equation.outvars]
     only_type = types[0] if len(types) == 1 else None
     bind = partial(_bind, equation)
@@ -85,7 +74,7 @@ def _express(equation: Any, operands: Sequence[Expr], effects: list[Expr]) -> li
     return [Apply("result", (call,), operator.itemgetter(i), {}, t) for i, t in enumerate(types)]
 
 
-def _bind(equation: Any, *values: Any) -> Any:
+def _bind(equation: JaxprEqn, *values: Any) -> Any:
     primitive = equation.primitive
     with equation.ctx.manager:
         result = primitive.bind(*values, **primitive.get_bind_params(equation.params))

@@ -58,10 +58,10 @@ def apply_rounded(dtype: DTypeLike, zero: Array, node: Apply, *values: Any) -> A
             case "add" | "sub" | "mul" | "neg":
                 return getattr(operator, node.op)(*operands)
             case "div" | "sqrt":
-                op: Any = _divide if node.op == "div" else _sqrt
-                if dtype != np.float64 and has_approximate_division():
-                    return _through_float64(op, operands, zero)
-                return op(*operands, zero)
+                op: Callable[..., Array] = _divide if node.op == "div" else _sqrt
+                if dtype == np.float64:
+                    return op(*operands, zero)
+                return _rounded_on_gpus_too(op, operands, zero)
     result = jnp.vectorize(node.function)(*_as_traced(node, operands))
     return result.astype(dtype) if is_floating(result) else result
 
@@ -70,9 +70,12 @@ def is_floating(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def has_approximate_division() -> bool:
-    """Whether float32 division and square root may be off in the last place."""
-    return jax.default_backend() == "gpu"
+def _rounded_on_gpus_too(op: Callable[..., Array], operands: list[Array], zero: Array) -> Array:
+    """A GPU's float32 division and square root may be off in the last place."""
+    wide = partial(_through_float64, op)
+    return lax.platform_dependent(
+        operands, zero, cuda=wide, rocm=wide, default=lambda xs, zero: op(*xs, zero)
+    )
 
 
 def _as_traced(node: Apply, operands: list[Array]) -> list[Array]:

@@ -28,7 +28,7 @@ def test_the_hand_written_backward_pass_is_the_derived_one(cell):
     ],
 )
 def test_equations_that_mix_units_are_refused(mix):
-    with pytest.raises(ValueError, match="must be pointwise"):
+    with pytest.raises(ValueError, match="to be pointwise"):
         cells.Cell(lambda memory, gate: (memory, mix(gate)), ["tanh"])
 
 

@@ -47,7 +47,7 @@ def test_value_is_the_formula_and_gradients_are_its_differences(name):
     args = operands(blocks, np.float64)
     with jax.enable_x64():
         np.testing.assert_allclose(operator(*args), oracle(*args), atol=1e-14)
-        check_grads(operator, args, order=2, modes=["rev"])
+        check_grads(operator, args, order=2, modes=["fwd", "rev"])
 
 
 @pytest.mark.parametrize("name", MASKED)
@@ -96,3 +96,16 @@ def test_bad_operands_are_named():
         cells.gru_step(state, xw, su, b, np.ones(5))
     with pytest.raises(TypeError, match="the state to be floating"):
         cells.gru_step(state.astype(int), xw, su, b)
+
+
+def test_second_derivatives_in_a_scan_whose_other_step_is_a_constant():
+    state, *rest = operands(3, np.float64)
+
+    def looped(scale):
+        def body(h, _):
+            return cells.gru_step(h, *rest) * cells.gru_step(state * scale, *rest), None
+
+        return jax.grad(lambda h: jax.lax.scan(body, h, length=2)[0].sum())(state)
+
+    with jax.enable_x64():
+        check_grads(jax.jit(looped), (0.7,), order=1)

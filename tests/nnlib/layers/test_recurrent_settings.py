@@ -122,7 +122,7 @@ X, H = normal(2, 5, 3), np.zeros((2, 1, 4), "f")
         (lambda f: f(X, lengths=[1, 1], mask=X[..., 0]), ValueError, "lengths or mask"),
         (lambda f: f(X, mask=np.ones((5, 2))), ValueError, r"mask of shape \[2, 5\]"),
         (lambda f: f(X, reset=np.ones(5)), ValueError, r"reset of shape \[2, 5\]"),
-        (lambda f: f(X, backend="cudnn"), ValueError, "backend must be one of.*cudnn"),
+        (lambda f: f(X, backend="cudnn"), ValueError, "LSTM needs backend to be one of.*cudnn"),
         (lambda f: f(X, backend="hopper"), ValueError, "bfloat16 or float16 input, not float32"),
         (lambda f: replace(f, zoneout=0.1)(X, backend="xla"), ValueError, "cannot run zoneout"),
         (lambda f: replace(f, reverse=True).step(X[:, 0]), ValueError, "forwards only"),

@@ -1,6 +1,7 @@
 """The recurrent layers under JAX's transformations, and inside other libraries' models."""
 
 import operator
+import re
 from functools import partial
 
 import equinox as eqx
@@ -79,10 +80,33 @@ def test_second_derivatives_equal_the_plain_scans(kind, batch, remat, backend):
     assert_close(both(layer, backend), both(plain, "reference"))
 
 
-def test_the_reference_back_end_has_forward_mode():
-    layer, x, direction = make("lstm"), normal(2, 3, 3), normal(2, 3, 3, seed=5)
-    _, slope = jax.jvp(partial(loss, layer, backend="reference"), [x], [direction])
-    assert_close(slope, np.vdot(jax.grad(loss, 1)(layer, x), direction))
+@pytest.mark.parametrize(
+    "options", [{}, {"remat": True}, {"remat": True, "layer_norm": True, "zoneout": 0.3}], ids=str
+)
+def test_forward_mode_gives_the_slopes_of_reverse_mode(options):
+    layer, x = make("lstm", bidirectional=True, **options), normal(2, 5, 3)
+    x[1, 3:] = np.nan
+    f, direction = partial(loss, lengths=[5, 3], key=jax.random.key(0)), random_like((layer, x), 5)
+
+    @jax.jit
+    def slopes(layer, x):
+        pairs = zip(*map(jax.tree.leaves, (jax.grad(f, (0, 1))(layer, x), direction)), strict=True)
+        by_jacobian = jnp.vdot(jax.jacfwd(f, 1)(layer, x) - jax.grad(f, 1)(layer, x), direction[1])
+        forward = jax.jvp(f, (layer, x), direction)[1], jax.linearize(f, layer, x)[1](*direction)
+        return sum(jnp.vdot(*pair) for pair in pairs), forward, by_jacobian
+
+    expected, forward, difference = slopes(layer, x)
+    assert_close((forward, difference), (expected, expected, 0), 2e-4)
+
+
+def test_a_linearized_layer_transposes_to_its_gradient_also_when_mapped():
+    layer, x, ds = make("gru"), normal(2, 3, 3), normal(5, 2, 3, 4)
+
+    def pull(backend):
+        push = jax.vmap(jax.linearize(lambda x: layer(x, backend=backend)[0], x)[1])
+        return jax.linear_transpose(push, np.stack([x] * 5))(ds)
+
+    assert_close(pull("auto"), pull("reference"))
 
 
 def test_a_layer_is_differentiated_inside_scan_and_checkpoint():
@@ -120,11 +144,30 @@ def test_a_precision_set_around_the_call_reaches_the_backward_pass():
     assert len(products) >= 5 and all("HIGHEST" in line for line in products)
 
 
-@pytest.mark.parametrize("kind", ["lstm", "gru", "slstm"])
-def test_lowers_for_tpu(kind):
-    layer, x = make(kind, bidirectional=True), normal(2, 5, 3, dtype=jnp.bfloat16)
-    traced = jax.jit(jax.grad(partial(loss, lengths=[5, 1]))).trace(layer, x)
-    assert "stablehlo.while" in traced.lower(lowering_platforms=("tpu",)).as_text()
+DECODER = random_like(jax.eval_shape(lambda: nn.ConditionalGRU.init(jax.random.key(0), 3, 4, 3)))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(make(kind, bidirectional=True) for kind in ("lstm", "gru", "slstm")),
+        make("lstm", remat=True),
+        make("lstm", layer_norm=True),
+        lambda x: make("gru").step(x[:, 0]),
+        nn.Linear(weight=normal(3, 2), bias=normal(2)),
+        lambda x: DECODER(x, None, DECODER.prepare(x[:, :2]))[1],
+    ],
+    ids=["lstm", "gru", "slstm", "remat", "reference", "step", "linear", "decoder"],
+)
+def test_products_are_in_half_precision_on_a_tpu_and_not_on_a_cpu(call):
+    gradient = jax.grad(lambda x: jax.tree.leaves(call(x))[0].astype("f").sum())
+    traced = jax.jit(gradient).trace(normal(2, 20, 3, dtype=jnp.bfloat16))
+
+    def half_products(platform):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        return len(re.findall(r"dot_general.*xbf16>\) -> tensor<\w+xf32>", text))
+
+    assert half_products("tpu") > 0 == half_products("cpu")
 
 
 def test_an_eager_call_compiles_once(caplog):
@@ -189,13 +232,13 @@ def test_trains_inside_a_flax_nnx_model():
     assert (model.gru.weights[0].recurrent[...] != make("gru").weights[0].recurrent).all()
 
 
-@pytest.mark.parametrize("wrap", [partial, jax.jit], ids=["eager", "jit"])
-def test_a_cell_may_close_over_a_learned_number(wrap):
+@pytest.mark.parametrize(("wrap", "remat"), [(partial, False), (jax.jit, False), (jax.jit, True)])
+def test_a_cell_may_close_over_a_learned_number(wrap, remat):
     weights, x = make("rnn").weights, normal(2, 5, 3)
 
     def leaky(rate):
         cell = nn.Cell(lambda memory, new: (memory + rate * (new - memory),) * 2, ("tanh",))
-        return loss(nn.Recurrent(weights=weights, cell=cell), x)
+        return loss(nn.Recurrent(weights=weights, cell=cell, remat=remat), x)
 
     value, slope = wrap(jax.value_and_grad(leaky))(0.5)
     assert_close(value, leaky(0.5))

@@ -98,7 +98,7 @@ def test_random_programs_equal_numpy_bit_for_bit(seed, dtype):
 
 
 def test_division_through_float64_equals_numpy_too(monkeypatch):
-    monkeypatch.setattr(rounding, "has_approximate_division", lambda: True)
+    monkeypatch.setattr(rounding, "_rounded_on_gpus_too", rounding._through_float64)
     check_against_numpy([known_traps], np.float32)
 
     root = nn.state_program(lambda s: setattr(s, "y", 1 / jnp.sqrt(s.x)))

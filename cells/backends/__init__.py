@@ -1,0 +1,1 @@
+"""The ways to run a recurrence. `choice.py` says what a back end provides, and picks one."""

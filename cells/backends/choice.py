@@ -1,0 +1,112 @@
+"""Which back end runs a job on a target, and why.
+
+A back end is a module with two functions, and knows nothing of JAX's transformations:
+
+    forward(job, tuning, save) -> (outputs, state), Saved or None
+    backward(job, tuning, outputs, saved, cotangents, wanted) -> gradients
+
+`tune(job, target)` makes their `tuning`. A kernel also has `unsupported_reason(job, target)` and
+`why_not_auto(job, target)`, which return None where it can, and should, run.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+import jax
+from jaxtyping import Array
+
+from cells import equations
+from cells.backends import hopper, native, reference, xla
+from cells.backends.job import Gradients, Job, Result, Saved, Target, Wanted
+from cells.checks import Unmet
+
+BACKENDS: dict[str, ModuleType] = {
+    "reference": reference,
+    "xla": xla,
+    "native": native,
+    "hopper": hopper,
+}
+KERNELS = {"cpu": ["native"], "cuda": ["hopper"]}  # What "auto" tries on a platform, in order.
+
+
+class Backend(NamedTuple):
+    """A back end's name, and the reason that it was chosen."""
+
+    name: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.reason}"
+
+
+class Passes(NamedTuple):
+    forward: Callable[[Job, bool], tuple[Result, Saved | None]]
+    backward: Callable[[Job, Array, Saved | None, Result, Wanted], Gradients]
+
+
+def passes(name: str, target: Target) -> Passes:
+    """A back end's two passes, tuned for `target`."""
+    module = BACKENDS[name]
+    return Passes(
+        lambda job, save: module.forward(job, module.tune(job, target), save),
+        lambda job, *rest: module.backward(job, module.tune(job, target), *rest),
+    )
+
+
+def check_backend(requested: str) -> None:
+    if requested not in ("auto", *BACKENDS):
+        raise Unmet(f"backend to be one of {('auto', *BACKENDS)}", repr(requested))
+
+
+def why_reference(requested: str, job: Job) -> str | None:
+    """Why the job runs as a plain scan on every target, if it does. Tracing can tell this."""
+    if requested == "reference":
+        return "it was asked for"
+    if setting := _reference_only_setting(job):
+        if requested == "auto":
+            return f"{setting} runs only as a plain scan"
+        raise ValueError(f"backend={requested!r} cannot run {setting}; use 'auto' or 'reference'.")
+    if any(map(jax.export.is_symbolic_dim, job.x.shape)):
+        return "the input's shape is symbolic"
+    return "the input is empty" if 0 in job.x.shape else None
+
+
+def choose(requested: str, job: Job, target: Target, *, per_example: bool = False) -> Backend:
+    """Resolve "auto" or a name, for a job that `why_reference` has let through.
+
+    `per_example` says that `vmap` runs the job many times over with the same weights.
+    """
+    if requested in ("reference", "xla"):
+        return Backend(requested, "it was asked for")
+    if target.exported:
+        return Backend("xla", "an exported program must run without nnlib, and on other devices")
+    if requested != "auto":
+        if reason := BACKENDS[requested].unsupported_reason(job, target):
+            raise ValueError(f"backend={requested!r} cannot run this: {reason}.")
+        return Backend(requested, "it was asked for")
+    if target.partitioned:
+        return Backend("xla", "a kernel would gather what is sharded over devices")
+    if per_example:
+        return Backend("xla", "a kernel would copy the weights for each example")
+    reasons = []
+    for name in KERNELS.get(target.platform, []):
+        kernel = BACKENDS[name]
+        if not (
+            reason := kernel.unsupported_reason(job, target) or kernel.why_not_auto(job, target)
+        ):
+            return Backend(name, f"it is the fastest here on {target.platform}")
+        reasons.append(reason)
+    return Backend("xla", "; ".join(reasons) or f"there is no kernel for {target.platform}")
+
+
+def _reference_only_setting(job: Job) -> str | None:
+    used = {
+        "zoneout": job.zoneout is not None,
+        "layer_norm": job.weights.gain is not None,
+        "projection": job.weights.projection is not None,
+        "peephole": job.weights.peephole is not None,
+        "reset_after=False": job.cell == equations.GRU_RESET_BEFORE,
+        "a cell that closes over a traced value": job.cell.holds_tracer,
+    }
+    return next((name for name, is_used in used.items() if is_used), None)

@@ -1,0 +1,153 @@
+"""Running a pointwise JAX function on a kernel's vectors, so that it is written only once."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
+
+from cells.backends.native import elementary
+from cells.backends.native.host import LANES
+from cells.backends.native.language import Value, constant, external, where
+from cells.backends.native.views import FLAGS, VECTOR
+from cells.jaxprs import interpret
+
+
+def _intrinsic(name: str) -> Callable[[Value], Value]:
+    return lambda x: external(f"llvm.{name}.v{LANES}f32", VECTOR, x)
+
+
+def _integer_power(x: Value, y: int) -> Value:
+    power = reduce(operator.mul, [x] * abs(y)) if y else x.like(1)
+    return 1 / power if y < 0 else power
+
+
+def _constant(number: float) -> Value:
+    return constant(number, FLAGS if isinstance(number, bool) else VECTOR)
+
+
+RULES: dict[str, Callable[..., Value]] = {
+    **{name: getattr(operator, name) for name in ["add", "sub", "mul", "neg"]},
+    **{name: getattr(operator, name) for name in ["lt", "le", "gt", "ge", "eq", "ne"]},
+    **{name: getattr(elementary, name) for name in ["exp", "expm1", "tanh", "log", "log1p"]},
+    "constant": _constant,
+    "add_any": operator.add,
+    "div": operator.truediv,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "abs": _intrinsic("fabs"),
+    "sqrt": _intrinsic("sqrt"),
+    "rsqrt": lambda x: 1 / _intrinsic("sqrt")(x),
+    "one_minus_square": lambda x: (1 - x) * (1 + x),
+    "logistic": lambda x: 1 / (1 + elementary.exp(-x)),
+    "max": lambda x, y: where((x > y) | (x != x), x, y),
+    "min": lambda x, y: where((x < y) | (x != x), x, y),
+    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, x)),
+    "select_n": lambda flag, otherwise, chosen: where(flag, chosen, otherwise),
+    "integer_pow": _integer_power,
+    "as_flag": lambda x: x != 0,
+    "as_number": lambda flag: where(flag, constant(1, VECTOR), 0),
+}
+PARAMETERS = {"integer_pow": ["y"]}
+IDENTITIES = {"broadcast_in_dim", "copy", "reshape", "stop_gradient"}
+KNOWN = {*RULES, *IDENTITIES, "square", "convert_element_type"}
+TAKE_FLAGS = {"and", "or", "not", "select_n", "convert_element_type", "broadcast_in_dim"}
+
+
+class Operation(NamedTuple):
+    """One of `RULES` on the results of earlier operations, by their numbers."""
+
+    name: str
+    operands: tuple[int, ...] = ()
+    parameters: tuple[object, ...] = ()
+
+
+class Program:
+    """A traced pointwise function, as a list of operations. It holds every constant, and no shape.
+
+    `unsupported` names the first thing in it that a kernel cannot do, if there is one.
+    """
+
+    def __init__(self, traced: ClosedJaxpr, results: PyTreeDef) -> None:
+        self.unsupported: str | None = None
+        self._operations = [Operation("argument")] * len(traced.in_avals)
+        inputs = [*map(self._constant, traced.consts), *range(len(traced.in_avals))]
+        self._results = interpret(traced.jaxpr, inputs, self._constant, self._translate)
+        self._tree = results
+        for result in traced.out_avals:
+            if result.dtype != np.float32:
+                self._refuse(f"a {result.dtype} result")
+
+    def __call__(self, *vectors: PyTree) -> PyTree:
+        values = jax.tree.leaves(vectors)
+        for name, operands, parameters in self._operations[len(values) :]:
+            values.append(RULES[name](*(values[n] for n in operands), *parameters))
+        return jax.tree.unflatten(self._tree, [values[n] for n in self._results])
+
+    def __repr__(self) -> str:
+        return f"Program({self._operations}, {self._results}, {self._tree})"
+
+    def _constant(self, value: ArrayLike) -> int:
+        if isinstance(value, jax.core.Tracer) or np.ndim(value):
+            return self._refuse("an array from outside it")
+        return self._append("constant", parameters=(np.asarray(value).item(),))
+
+    def _translate(self, equation: JaxprEqn, operands: list[int]) -> list[int]:
+        name = equation.primitive.name
+        if name not in KNOWN:
+            return [self._refuse(name)] * len(equation.outvars)
+        types = [getattr(x.aval, "dtype", None) for x in (*equation.invars, *equation.outvars)]
+        given, result = types[:-1], types[-1]
+        if not _has_usable_types(name, given, result):
+            return [self._refuse(f"{name} of {', '.join(map(str, given))}")]
+        if name == "convert_element_type":
+            if (given[0] == np.bool_) == (result == np.bool_):
+                return operands
+            name = "as_flag" if result == np.bool_ else "as_number"
+        parameters = tuple(equation.params[key] for key in PARAMETERS.get(name, []))
+        return [self._append(name, *operands, parameters=parameters)]
+
+    def _append(self, name: str, *operands: int, parameters: tuple[object, ...] = ()) -> int:
+        """Add an operation, with those of XLA's rewrites that can turn NaN or infinity finite.
+
+        A cell that is finite on the other back ends, in any version of JAX, is then so in a kernel.
+        """
+        add = self._append
+        match name, [self._operations[n][:2] for n in operands]:
+            case "mul", [("as_number", (flag,)), _]:
+                return add("select_n", flag, self._constant(0.0), operands[1])
+            case "mul", [_, ("as_number", _)]:
+                return add("mul", *operands[::-1])
+            case "mul" | "div", [("exp", (x,)), ("exp", (y,))]:
+                return add("exp", add("add" if name == "mul" else "sub", x, y))
+            case "div", [_, ("exp", (y,))]:
+                return add("mul", operands[0], add("exp", add("neg", y)))
+            case "log", [("exp", (x,))]:
+                return x
+            case "sqrt", [("mul", (x, y))] if x == y:
+                return add("abs", x)
+            case "square", _:
+                return add("mul", *operands, *operands)
+            case "integer_pow", _ if parameters == (2,):
+                return add("square", *operands)
+            case _ if name in IDENTITIES:
+                return operands[0]
+        self._operations.append(Operation(name, operands, parameters))
+        return len(self._operations) - 1
+
+    def _refuse(self, what: str) -> int:
+        self.unsupported = self.unsupported or what
+        return 0
+
+
+def _has_usable_types(name: str, given: list[np.dtype | None], result: np.dtype | None) -> bool:
+    if name == "select_n" and given[0] != np.bool_:
+        return False
+    return result in (np.float32, np.bool_) and (name in TAKE_FLAGS or np.bool_ not in given)

@@ -1,5 +1,0 @@
-"""The sizes that the kernels are built around."""
-
-UNITS = 64  # Hidden units a block.
-LANES = 16  # Sequences a cluster.
-MAX_WIDTH = 256

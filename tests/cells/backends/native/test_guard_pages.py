@@ -1,0 +1,137 @@
+"""The kernels outside XLA, on arrays that touch protected pages, with threads that come late.
+
+A stray access ends the process. Every array starts as NaN, so a stray value shows too.
+"""
+
+import ctypes
+import math
+import mmap
+import threading
+from dataclasses import replace
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from llvmlite import ir
+from random_jobs import evaluate, random_job, with_gradients
+from recurrent_oracle import assert_close, make, random_like
+
+from cells.backends import native
+from cells.backends.job import Wanted
+from cells.backends.native import handler, host, language, passes, team
+from cells.backends.native.tuning import Tuning
+from cells.backends.native.views import View
+from cells.backends.timeline import Timeline
+
+pytestmark = pytest.mark.cpu_kernel
+
+MOST_THREADS = 5
+COUNTERS = team.counter_words(MOST_THREADS)
+compiled = {}
+
+
+def guarded(x, at_end):
+    """A copy of `x`, or of rubbish in its shape, that touches a page which may not be touched."""
+    size, page = math.prod(x.shape) * x.dtype.itemsize, mmap.PAGESIZE
+    room = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for start in 0, page + room:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), page, 0) == 0
+    inside = memory[page + at_end * (room - size) :][:size]
+    inside[:] = 255  # NaN as a float.
+    if not isinstance(x, jax.ShapeDtypeStruct):
+        inside[:] = np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+    return inside.view(x.dtype).reshape(x.shape)
+
+
+def compile_work(tree, variant, buffers):
+    """`work(block, rank)`. The block holds the counters, then each array's address and sizes."""
+    name = f"guarded_{len(compiled)}"
+    signature = ir.FunctionType(language.VOID, [language.POINTER, language.INT])
+    function = ir.Function(ir.Module(), signature, name)
+    with language.define(function) as (address, rank):
+        block, place, views = handler.words(address), COUNTERS, []
+        for x in buffers:
+            shape = tuple(block.item(place + 1 + axis) for axis in range(x.ndim))
+            start = handler._follow(block, place).address
+            views.append(View.dense(start, shape, handler.ELEMENTS[x.dtype.name]))
+            place += 1 + x.ndim
+        jax.tree.unflatten(tree, views).kernel(variant, team.Team(block, rank))
+        language.emit().ret_void()
+    address = host.compile_function(str(function.module), name)
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
+
+
+def launch_between_guards(at_end, in_turn, arrays, variant, threads):
+    """`launch` without XLA, which puts arrays side by side.
+
+    `in_turn` runs the last helper to its end first, as XLA does when its queue is full.
+    """
+    leaves, tree = jax.tree.flatten(arrays)
+    buffers = [guarded(getattr(leaf, "array", leaf), at_end) for leaf in leaves]
+    block = np.array([0] * COUNTERS + [n for x in buffers for n in (x.ctypes.data, *x.shape)])
+    block[team.THREADS] = threads
+    if (key := (tree, repr(variant.identity))) not in compiled:
+        compiled[key] = compile_work(tree, variant, buffers)
+    work = partial(compiled[key], block.ctypes.data)
+    workers = [threading.Thread(target=work, args=[n], daemon=True) for n in range(threads)][::-1]
+    for worker in workers:
+        worker.start()
+        worker.join(60 * in_turn)
+        assert not (in_turn and worker.is_alive()), "a thread waits for one that has not started"
+    for worker in workers:
+        worker.join()
+    return jax.tree.unflatten(tree, buffers)
+
+
+def between_guards(function, in_turn):
+    """What `function()` gives with the guard before the arrays, and with it after them."""
+    for at_end in False, True:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(passes, "launch", partial(launch_between_guards, at_end, in_turn))
+            yield function()
+
+
+@st.composite
+def jobs(draw):
+    size, width, steps, batch = (draw(st.integers(1, most)) for most in (40, 70, 9, 15))
+    layer = make(draw(st.sampled_from(["gru", "lstm", "rnn", "slstm", "scattered"])), size, width)
+    time = Timeline(draw(st.integers(0, 1)), draw(st.booleans()))
+    return random_job(layer, time, steps, batch, alive=draw(st.sampled_from([0, 9, -9])))
+
+
+tunings = st.builds(Tuning, st.integers(1, MOST_THREADS), st.integers(1, 3), st.integers(1, 40))
+
+
+@settings(max_examples=10)
+@given(job=jobs(), tuning=tunings, in_turn=st.booleans())
+def test_any_job_stays_inside_its_arrays_and_uses_no_rubbish(job, tuning, in_turn):
+    expected, kernel = evaluate(job, options={}), (native, tuning)
+    for got in between_guards(partial(with_gradients, kernel, kernel, job), in_turn):
+        assert_close(got, expected, 5e-4)  # Long sums, and an sLSTM's quotients.
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@settings(max_examples=10)
+@given(job=jobs(), tuning=tunings, in_turn=st.booleans(), seed=st.integers(0, 99))
+def test_nonsense_in_every_residual_stays_inside_the_arrays(job, tuning, in_turn, seed):
+    """Under `vmap` of `cond`, a backward pass also runs on what another branch saved."""
+    rng = np.random.default_rng(seed)
+
+    def nonsense(x):
+        raw = rng.integers(0, 256, x.size * x.dtype.itemsize, np.uint8)
+        return (raw * (rng.random(raw.size) < 0.7)).view(x.dtype).reshape(x.shape)
+
+    def passes_on_nonsense():
+        result, saved = native.forward(job, tuning, True)
+        assert not any(np.isnan(x).any() for x in jax.tree.leaves(saved))
+        garbled, outputs, saved = jax.tree.map(nonsense, (job, result[0], saved))
+        garbled = replace(garbled, h_scale=job.h_scale)
+        d_x = native.backward(garbled, tuning, outputs, saved, random_like(result), Wanted())[1]
+        return np.asarray(d_x)[garbled.live.view(np.uint8)[..., 0] == 0]
+
+    for at_dead_steps in between_guards(passes_on_nonsense, in_turn):
+        assert not at_dead_steps.any()

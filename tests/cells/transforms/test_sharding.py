@@ -1,0 +1,98 @@
+"""A batch sharded over four devices, in each of JAX's three ways of sharding it."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from child_process import run_python
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from random_jobs import cpu_kernels
+from recurrent_oracle import assert_close, make, normal
+
+import cells
+
+
+def loss(layer, x, lengths):
+    outputs, state = layer(x, lengths=lengths)
+    # What an accelerator runs, and a CPU does not by default.
+    outputs += layer(x, backend="xla")[0]
+    fused = cells.gru_step(x[:, 0, :1], x[:, 1], x[:, 2], layer.weights[0].bias[:3], lengths)
+    return jnp.sin(outputs).sum() + state.c.sum() + fused.sum()
+
+
+def check_sharded_gradients():
+    layer, x, lengths = make("lstm", bidirectional=True), normal(8, 5, 3), np.arange(8) % 6
+    expected = jax.jit(jax.grad(loss, (0, 1)))(layer, x, lengths)
+    for kind in ["auto", "explicit", "manual"]:
+        mesh = jax.make_mesh(
+            (4,), ("data",), (AxisType.Explicit if kind == "explicit" else AxisType.Auto,)
+        )
+        function = loss
+        if kind == "manual":
+            specs = {"in_specs": (P(), P("data"), P("data")), "out_specs": P()}
+            function = jax.shard_map(lambda *a: jax.lax.psum(loss(*a), "data"), mesh=mesh, **specs)
+        batch = jax.device_put((x, lengths), NamedSharding(mesh, P("data")))
+        compiled = jax.jit(jax.grad(function, (0, 1))).lower(layer, *batch).compile()
+        assert_close(compiled(layer, *batch), expected)
+        moves = re.findall(r" (all-gather|all-to-all|collective-permute)\(", compiled.as_text())
+        assert not moves, f"{kind} sharding moves activations: {moves}"
+
+
+def check_plain_input_beside_arrays_on_a_mesh():
+    layer, x, state = make("gru"), normal(8, 5, 3), normal(8, 1, 4)
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
+    gradient = jax.jit(jax.value_and_grad(lambda f, state: jnp.sin(f(x, state)[0]).sum()))
+    expected = gradient(layer, state)
+    assert_close(gradient(jax.device_put(layer, NamedSharding(mesh, P())), state), expected)
+    assert_close(gradient(layer, jax.device_put(state, NamedSharding(mesh, P("data")))), expected)
+
+
+def check_the_kernel_runs_only_where_it_has_whole_arrays():
+    layer, x = make("gru"), normal(8, 5, 3)
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
+    rows, gradient = NamedSharding(mesh, P("data")), jax.grad(lambda x: layer(x)[0].sum())
+    manual = partial(jax.shard_map, gradient, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    alone = cpu_kernels(jax.jit(gradient).lower(x))
+    for function, kernels in [
+        (jax.jit(gradient, in_shardings=rows), set()),
+        (jax.jit(manual(axis_names={"data"})), set()),
+        (jax.jit(manual()), alone),
+    ]:
+        assert cpu_kernels(function.lower(x)) == kernels
+        assert_close(function(x), gradient(x))
+    assert "sharded" in layer.backend_for(jax.device_put(x, rows)).reason
+
+
+def check_vmap_and_forward_mode_over_an_explicit_axis():
+    layer, x = make("lstm"), normal(8, 5, 3)
+    layers = jax.tree.map(lambda w: normal(8, *w.shape), layer)
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
+
+    def each(layer, x):
+        def f(x):
+            return layer(x)[0].sum() + cells.gru_step(x[0, :1], x[1], x[2], x[3]).sum()
+
+        return jax.grad(f)(x), jax.jvp(f, [x], [x])
+
+    for arguments, axes in ((layer, x), (None, 0)), ((layers, x), 0):
+        mapped = jax.jit(jax.vmap(each, axes))
+        placed = arguments[0] if axes else jax.device_put(layers, NamedSharding(mesh, P("data")))
+        assert_close(
+            mapped(placed, jax.device_put(x, NamedSharding(mesh, P("data")))),
+            mapped(*arguments),
+            1e-4,
+        )
+
+
+def test_sharded_gradients_match_one_device_without_gathering():
+    run_python(__file__, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")
+
+
+if __name__ == "__main__":
+    check_sharded_gradients()
+    check_plain_input_beside_arrays_on_a_mesh()
+    check_the_kernel_runs_only_where_it_has_whole_arrays()
+    check_vmap_and_forward_mode_over_an_explicit_axis()
