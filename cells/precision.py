@@ -1,6 +1,7 @@
 """Which dtype each part of a recurrence uses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -12,6 +13,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PyTree
 
 R = TypeVar("R")
+
+
+@contextmanager
+def numpy_promotion() -> Iterator[None]:
+    """For functions that promise to promote and broadcast, whatever JAX's strict modes say."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def wide_dtype(*values: ArrayLike | DTypeLike) -> np.dtype:

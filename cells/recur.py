@@ -5,7 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Integer, PRNGKeyArray
 
 from cells import equations
 from cells.backends.choice import Backend, check_backend, choose, why_reference
@@ -48,11 +48,13 @@ def recur(
     zoneout: float = 0.0,
     remat: bool = False,
     backend: str = "auto",
+    first_step: Integer[Array, ""] | None = None,
 ) -> tuple[Float[Array, "B T H"], State]:
     """Run `cell` over a batch of sequences, and return every `h` and the last `(h, memory)`.
 
     A step where `mask` is false keeps the state and outputs zero, and its `x` is never used. A live
     step where `reset` is true starts a separate sequence. With `time_major`, B and T change places.
+    Zoneout draws from `key` and each step's number, which counts from `first_step` or 0.
 
     >>> import cells
     >>> weights = RecurrentWeights(jnp.ones((1, 4)), jnp.ones((1, 4)), jnp.zeros(4))
@@ -76,14 +78,14 @@ def recur(
     check_state(state, initial)
     job = Job(cell, time, weights, x, state, _flags("mask", mask, x))
 
-    def run(job: Job, reset: Array | None, key: Array | None) -> Result:
-        job = _with_noise(_widened(job), key, recurrent_dropout, zoneout)
+    def run(job: Job, reset: Array | None, key: Array | None, first: Array | None) -> Result:
+        job = _with_noise(_widened(job), key, recurrent_dropout, zoneout, first)
         if reset is not None:
             carries_state = steps_that_carry_state(job.live, reset, time.axis, reverse)
             job = replace(job, carries_state=carries_state)
         return _run(vary_together(job), backend, remat)
 
-    return batch_parallel(run, x, time.batch_axis)(job, _flags("reset", reset, x), key)
+    return batch_parallel(run, x, time.batch_axis)(job, _flags("reset", reset, x), key, first_step)
 
 
 def backend_for(
@@ -123,16 +125,21 @@ def _widened(job: Job) -> Job:
     return replace(job, weights=weights, state=state)
 
 
-def _with_noise(job: Job, key: Array | None, dropout: float, zoneout: float) -> Job:
+def _with_noise(
+    job: Job, key: Array | None, dropout: float, zoneout: float, first_step: Array | None = None
+) -> Job:
     if key is None:
         return replace(job, zoneout=Zoneout(zoneout) if zoneout else None)
     dropout_key, zoneout_key = jax.random.split(key)
     if dropout:
         h = job.state[0]
-        kept = jax.random.bernoulli(dropout_key, 1 - dropout, h.shape).astype(h.dtype)
+        kept = jax.random.bernoulli(dropout_key, jnp.float32(1 - dropout), h.shape).astype(h.dtype)
         job = replace(job, h_scale=kept / (1 - dropout) if dropout < 1 else kept)
     if zoneout:
-        clock = jnp.arange(job.steps).reshape(-1, 1, 1).swapaxes(0, job.time.axis)
+        clock = jnp.arange(job.steps, dtype=jnp.uint32) + jnp.asarray(
+            0 if first_step is None else first_step, jnp.uint32
+        )
+        clock = clock.reshape(-1, 1, 1).swapaxes(0, job.time.axis)
         job = replace(job, zoneout=Zoneout(zoneout, zoneout_key, clock))
     return job
 

@@ -1,5 +1,6 @@
 """Fast recurrent networks for JAX that are right on padded batches."""
 
+from nnlib import _shadowing as _shadowing  # First, because all that follows imports `cells`.
 from nnlib import optim as optim
 from nnlib.decoding import *
 from nnlib.interop import *

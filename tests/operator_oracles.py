@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import linalg, optimize, special
@@ -118,9 +119,9 @@ CASES = {
     "dot_product": Case("214 34", lambda x, y: (x * y).sum(-1)),
     "trace_of_product": Case("234 234", lambda x, y: np.trace(x @ y.swapaxes(1, 2), 0, 1, 2)),
     "inverse": Case("233+", lambda x: np.linalg.inv(x + 2 * np.eye(3)),
-        lambda operator, x: operator(x + np.diag([2, 2, 2]).astype(x.dtype))),
+        lambda operator, x: operator(x + 2 * jnp.eye(x.shape[-1], dtype=x.dtype)[None])),
     "logdet": Case("233+", lambda x: np.log(np.linalg.det(x + 2 * np.eye(3))),
-        lambda operator, x: operator(x + np.diag([2, 2, 2]).astype(x.dtype))),
+        lambda operator, x: operator(x + 2 * jnp.eye(x.shape[-1], dtype=x.dtype)[None])),
     "contract3d_1d": Case("234 54 23", lambda x, y, b: np.tensordot(y, x, (1, 2)) + b),
     "contract3d_1d_1d": Case("234 4 53 2", lambda x, y, z, b: z @ (x @ y).T + b),
     "circ_conv": Case("25 5", lambda u, v: u @ linalg.circulant(v).T),

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -47,3 +49,14 @@ def test_importing_nnlib_loads_nothing_slow():
     script = "import sys, nnlib; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
     assert not slow & set(loaded.split())
+
+
+@pytest.mark.parametrize("name", ["cells.py", "cells/__init__.py"])
+def test_a_users_own_cells_module_is_named(name, tmp_path):
+    (path := tmp_path / name).parent.mkdir(exist_ok=True)
+    path.write_text("import nnlib\n")
+    script = f"import sys; sys.path.append({str(ROOT)!r}); import nnlib"
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert f"Python finds {path} first" in done.stderr

@@ -104,7 +104,7 @@ def _draw_zoneout(zoneout: Zoneout, state: State) -> tuple[Array, Array] | None:
     h, memory, *_ = jax.tree.leaves(state)
     keys = jax.vmap(partial(jax.random.fold_in, zoneout.key))(zoneout.clock.ravel())
     shape = h.shape[0], h.shape[1] + memory.shape[1]
-    stay = jax.vmap(partial(jax.random.bernoulli, p=zoneout.rate, shape=shape))(keys)
+    stay = jax.vmap(partial(jax.random.bernoulli, p=jnp.float32(zoneout.rate), shape=shape))(keys)
     return stay[..., : h.shape[1]], stay[..., h.shape[1] :]
 
 

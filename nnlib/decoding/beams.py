@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from cells.checks import Unmet, check_count, naming_errors
 from nnlib.decoding.problem import Hypotheses, Problem, Step, checked_problem
+from nnlib.ops.numerics import nan_where
 
 # Tokens that `_best_extensions` rules in or out together.
 _BLOCK = 64
@@ -85,9 +86,8 @@ def _search(problem: Problem, length_penalty: Array, beams: int) -> Hypotheses:
     advance = jax.vmap(problem.advance, in_axes=(1, axes), out_axes=(0, axes))
 
     def divisor(length: ArrayLike) -> Array:
-        return (jnp.asarray(length, problem.score_dtype) ** length_penalty).astype(
-            problem.score_dtype
-        )
+        base, power = (jnp.asarray(x, problem.score_dtype) for x in (length, length_penalty))
+        return base**power
 
     def can_improve(now: _Progress) -> Array:
         # Log probabilities only fall, so the largest divisor still to come bounds a score.
@@ -105,7 +105,7 @@ def _search(problem: Problem, length_penalty: Array, beams: int) -> Hypotheses:
         sums, links = _best_extensions(logits, offsets, 2 * beams)
 
         ends = problem.is_eos(links.token) | (now.time + 1 == problem.max_length)
-        scores = jnp.where(ends & (jnp.arange(2 * beams) < beams), sums, -jnp.inf)
+        scores = jnp.where(ends & (jnp.arange(2 * beams)[None] < beams), sums, -jnp.inf)
         times = problem.full(now.time, jnp.int32, 2 * beams)
         ending = _Ended(scores / divisor(now.time + 1), times, links)
         ended = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), now.ended, ending)
@@ -137,7 +137,7 @@ def _start(problem: Problem, beams: int) -> _Progress:
             lambda leaf: jnp.repeat(leaf[:, None], beams, axis=1) if leaf.ndim else leaf,
             problem.state,
         ),
-        log_probabilities=jnp.where(jnp.arange(beams) == 0, 0, impossible),
+        log_probabilities=jnp.where(jnp.arange(beams)[None] == 0, 0, impossible),
         history=_Links(blank, blank),
         ended=_Ended(impossible, zeros, _Links(zeros, zeros)),
         met_nan=problem.full(False, bool),
@@ -177,7 +177,9 @@ def _read_back(problem: Problem, end: _Progress, valid: Bool[Array, ""]) -> Hypo
     """Follow the ended hypotheses' links to the start. Copying texts each step is quadratic."""
     ended = end.ended
     found = ended.scores > -jnp.inf
-    lengths = jnp.where(found, ended.time + 1 - problem.is_eos(ended.links.token), 0)
+    lengths = jnp.where(
+        found, ended.time + 1 - problem.is_eos(ended.links.token).astype(jnp.int32), 0
+    )
 
     def step_back(steps: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         tokens, beam = carry
@@ -191,7 +193,7 @@ def _read_back(problem: Problem, end: _Progress, valid: Bool[Array, ""]) -> Hypo
 
     blank = problem.full(problem.filler, jnp.int32, found.shape[1], problem.max_length)
     tokens, _ = jax.lax.fori_loop(jnp.int32(0), end.time, step_back, (blank, ended.links.parent))
-    scores = jnp.where(valid & ~end.met_nan[:, None], ended.scores, jnp.nan)
+    scores = nan_where(~valid | end.met_nan[:, None], ended.scores)
     return Hypotheses(tokens, lengths, scores)
 
 

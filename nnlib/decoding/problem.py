@@ -43,7 +43,7 @@ class Problem(Layer):
     def full(self, value: ArrayLike, dtype: Any, *shape: int) -> Array:
         """`value` repeated to `[batch, *shape]`, and sharded as the batch is."""
         rows = _rows(self.bos, self.state).reshape(-1, *[1] * len(shape))
-        return jnp.where(rows == 0, jnp.full(shape, value, dtype), jnp.zeros((), dtype))
+        return jnp.where(rows == 0, jnp.full((1, *shape), value, dtype), jnp.zeros((), dtype))
 
     def first_tokens(self) -> Int[Array, " batch"]:
         return _rows(self.bos, self.state) + self.bos.astype(jnp.int32)

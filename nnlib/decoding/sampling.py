@@ -1,6 +1,7 @@
 """Drawing one continuation for each sequence of a batch."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from cells.checks import Unmet, check_count, naming_errors
 from nnlib.decoding.problem import Hypotheses, Problem, Step, checked_problem
+from nnlib.ops.numerics import nan_where
 
 
 @naming_errors
@@ -65,6 +67,11 @@ def _sample(
     top_k: int | None,
     top_p: float | None,
 ) -> Hypotheses:
+    def tempered(logits: Array) -> Array:
+        possible = logits != -jnp.inf
+        divisor = jnp.asarray(temperature, logits.dtype)
+        return jnp.where(possible, jnp.where(possible, logits, 0) / divisor, -jnp.inf)
+
     def choose(logits: Array, time: Array) -> Array:
         def likeliest() -> Array:
             return jnp.argmax(logits, axis=-1)
@@ -72,8 +79,8 @@ def _sample(
         def draw(key: PRNGKeyArray) -> Array:
             # With the largest at 0, a tiny temperature cannot overflow.
             shifted = logits - logits.max(axis=-1, keepdims=True)
-            scaled = jnp.where(shifted == -jnp.inf, -jnp.inf, shifted / temperature)
-            return jax.random.categorical(key, _truncate(scaled, top_k, top_p))
+            ruled_out = shifted < _least_kept(shifted, tempered, top_k, top_p)
+            return jax.random.categorical(key, jnp.where(ruled_out, -jnp.inf, tempered(shifted)))
 
         if key is None:
             return likeliest()
@@ -86,7 +93,7 @@ def _sample(
         live = now.live & ~problem.is_eos(token)
         drawn = Hypotheses(
             jax.lax.dynamic_update_index_in_dim(now.drawn.tokens, token, now.time, axis=1),
-            now.drawn.lengths + live,
+            now.drawn.lengths + live.astype(jnp.int32),
             now.drawn.scores + jnp.where(now.live, score, 0),
         )
         return _Progress(now.time + 1, token, state, live, drawn)
@@ -94,7 +101,7 @@ def _sample(
     nothing = Hypotheses(
         problem.full(problem.filler, jnp.int32, problem.max_length),
         problem.full(0, jnp.int32),
-        problem.full(jnp.where(temperature >= 0, 0, jnp.nan), problem.score_dtype),
+        problem.full(nan_where(~jnp.greater_equal(temperature, 0), 0.0), problem.score_dtype),
     )
     live = problem.full(True, bool)
     start = _Progress(jnp.int32(0), problem.first_tokens(), problem.state, live, nothing)
@@ -104,14 +111,19 @@ def _sample(
     return end.drawn
 
 
-def _truncate(logits: Float[Array, "batch vocab"], top_k: int | None, top_p: float | None) -> Array:
-    """-inf in place of the tokens that `top_k` and `top_p` rule out."""
+def _least_kept(
+    logits: Float[Array, "batch vocab"],
+    tempered: Callable[[Array], Array],
+    top_k: int | None,
+    top_p: float | None,
+) -> Array | float:
+    """The least logit that `top_k` and `top_p` keep. A high temperature would make them all tie."""
     if top_k is None and top_p is None:
-        return logits
+        return -jnp.inf
     vocabulary = logits.shape[-1]
     best, _ = jax.lax.top_k(logits, min(top_k or vocabulary, vocabulary))
     if top_p is not None and top_p < 1:
-        probabilities = jax.nn.softmax(best)
+        probabilities = jax.nn.softmax(tempered(best))
         before = jnp.cumsum(probabilities, axis=-1) - probabilities
         best = jnp.where(before < top_p, best, best[:, :1])
-    return jnp.where(logits < best.min(axis=-1, keepdims=True), -jnp.inf, logits)
+    return best.min(axis=-1, keepdims=True)

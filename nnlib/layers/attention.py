@@ -10,8 +10,18 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 from cells.checks import Unmet, describe, naming_errors
 from cells.masking import zero_unless
 from cells.precision import wide_dtype
-from nnlib.layers.layer import Initializer, Layer, as_input, check_init, setting, uniform
+from nnlib.layers.layer import (
+    Initializer,
+    Layer,
+    as_input,
+    check_init,
+    check_single,
+    draw,
+    setting,
+    uniform,
+)
 from nnlib.layers.padding import check_padding, live_steps
+from nnlib.ops.indexing import with_rank
 
 
 class Source(NamedTuple):
@@ -45,6 +55,11 @@ class Attention(Layer):
     score_weight: Float[Array, " hidden"] | None = None
     kind: Literal["additive", "dot"] = setting()
 
+    @naming_errors
+    def __post_init__(self) -> None:
+        if self.kind not in ("additive", "dot"):
+            raise Unmet("kind to be 'additive' or 'dot'", repr(self.kind))
+
     @classmethod
     @naming_errors
     def init(
@@ -62,29 +77,29 @@ class Attention(Layer):
         """`hidden_size` is the width in which queries meet keys, by default `query_size`."""
         hidden = query_size if hidden_size is None else hidden_size
         check_init(dtype, query_size=query_size, memory_size=memory_size, hidden_size=hidden)
-        if kind not in ("additive", "dot"):
-            raise Unmet("kind to be 'additive' or 'dot'", repr(kind))
         if kind == "dot" and hidden != query_size:
             raise Unmet(f"hidden_size to be the query_size, {query_size}, for kind 'dot'", hidden)
         keys = jax.random.split(key, 4)
-        key_weight = (init or uniform(memory_size))(keys[0], (memory_size, hidden), dtype)
+        key_weight = draw(init or uniform(memory_size), keys[0], (memory_size, hidden), dtype)
         if kind == "dot":
             return cls(key_weight=key_weight, kind=kind)
         return cls(
             key_weight=key_weight,
-            query_weight=(init or uniform(query_size))(keys[1], (query_size, hidden), dtype),
-            bias=(bias_init or uniform(memory_size))(keys[2], (hidden,), dtype),
-            score_weight=(init or uniform(hidden))(keys[3], (hidden, 1), dtype)[:, 0],
+            query_weight=draw(init or uniform(query_size), keys[1], (query_size, hidden), dtype),
+            bias=draw(bias_init or uniform(memory_size), keys[2], (hidden,), dtype),
+            score_weight=draw(init or uniform(hidden), keys[3], (hidden, 1), dtype)[:, 0],
             kind=kind,
         )
 
     @property
     def query_size(self) -> int:
-        return self.key_weight.shape[1] if self.query_weight is None else self.query_weight.shape[0]
+        return (
+            self.key_weight.shape[-1] if self.query_weight is None else self.query_weight.shape[-2]
+        )
 
     @property
     def memory_size(self) -> int:
-        return self.key_weight.shape[0]
+        return self.key_weight.shape[-2]
 
     @naming_errors
     def prepare(
@@ -95,6 +110,7 @@ class Attention(Layer):
         mask: Any = None,
     ) -> Source:
         """Do once what all queries share. `lengths [B]` or `mask [B, S]` marks live positions."""
+        check_single(self.key_weight, 2)
         memory = as_input("memory", memory, self.memory_size)
         if memory.ndim < 2:
             raise Unmet(f"memory of shape [..., positions, {self.memory_size}]", describe(memory))
@@ -130,6 +146,7 @@ class Attention(Layer):
 
     def batch_of(self, source: Source) -> tuple[int, ...]:
         """The batch shape of `source`, which must come from this layer's `prepare`."""
+        check_single(self.key_weight, 2)
         if not isinstance(source, Source):
             raise Unmet("a source from prepare(memory)", describe(source), TypeError)
         widths = source.values.shape[-1], source.keys.shape[-1]
@@ -160,7 +177,8 @@ class Attention(Layer):
 # Recomputing the tanh in the backward pass saves storing queries × positions × hidden numbers.
 @jax.checkpoint
 def _additive_scores(queries: Array, keys: Array, score_weight: Array) -> Array:
-    return jnp.sum(jnp.tanh(queries[..., None, :] + keys[..., None, :, :]) * score_weight, axis=-1)
+    hidden = jnp.tanh(queries[..., None, :] + keys[..., None, :, :]).astype(score_weight.dtype)
+    return jnp.sum(hidden * with_rank(score_weight, hidden.ndim), axis=-1)
 
 
 @jax.jit
@@ -170,7 +188,7 @@ def _prepare(layer: Attention, memory: Array, lengths: Array | None, mask: Array
     values = zero_unless(live[..., None], memory)
     keys = values @ jnp.asarray(layer.key_weight, values.dtype)
     if layer.bias is not None:
-        keys = keys + jnp.asarray(layer.bias, values.dtype)
+        keys = keys + with_rank(jnp.asarray(layer.bias, values.dtype), keys.ndim)
     return Source(keys, values, live)
 
 

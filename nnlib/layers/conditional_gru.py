@@ -15,7 +15,7 @@ from cells.fused import gru_step
 from cells.masking import zero_unless
 from cells.precision import wide_dtype, with_operand_dtype
 from nnlib.layers.attention import Attention, Source
-from nnlib.layers.layer import Initializer, Layer, as_input, check_init, uniform
+from nnlib.layers.layer import Initializer, Layer, as_input, check_init, draw, uniform
 from nnlib.layers.matrix_scan import Times, matrix_scan, multiply
 from nnlib.layers.padding import check_padding, live_steps
 
@@ -79,9 +79,9 @@ class ConditionalGRU(Layer):
         def transition(key: PRNGKeyArray, width: int) -> Transition:
             keys = jax.random.split(key, 3)
             return Transition(
-                input=(init or default)(keys[0], (width, gates), dtype),
-                recurrent=(init or default)(keys[1], (hidden_size, gates), dtype),
-                bias=(bias_init or default)(keys[2], (gates,), dtype),
+                input=draw(init or default, keys[0], (width, gates), dtype),
+                recurrent=draw(init or default, keys[1], (hidden_size, gates), dtype),
+                bias=draw(bias_init or default, keys[2], (gates,), dtype),
             )
 
         keys = jax.random.split(key, 3)
@@ -102,11 +102,11 @@ class ConditionalGRU(Layer):
 
     @property
     def input_size(self) -> int:
-        return self.first.input.shape[0]
+        return self.first.input.shape[-2]
 
     @property
     def hidden_size(self) -> int:
-        return self.first.recurrent.shape[0]
+        return self.first.recurrent.shape[-2]
 
     @property
     def memory_size(self) -> int:

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Integer, PRNGKeyArray
 
 from cells.checks import Unmet, is_integer, naming_errors
-from nnlib.layers.layer import Initializer, Layer, check_init, refuse_tuple, setting
+from nnlib.layers.layer import Initializer, Layer, check_init, draw, refuse_tuple, setting
 from nnlib.ops.indexing import take
 from nnlib.pointwise.rows import as_indices, keep_rows
 
@@ -34,6 +34,10 @@ class Embedding(Layer):
     sparse: bool = setting(default=False)
     padding_id: int | None = setting(default=None)
 
+    @naming_errors
+    def __post_init__(self) -> None:
+        _check_padding_id(self.padding_id)
+
     @classmethod
     @naming_errors
     def init(
@@ -49,9 +53,8 @@ class Embedding(Layer):
     ) -> Self:
         """A table drawn from `init`, except that a padding row starts at zero."""
         check_init(dtype, rows=rows, size=size)
-        if padding_id is not None and not is_integer(padding_id):
-            raise Unmet("padding_id to be an integer", repr(padding_id))
-        table = jnp.asarray(init(key, (rows, size), dtype))
+        _check_padding_id(padding_id)
+        table = draw(init, key, (rows, size), dtype)
         if padding_id is not None and 0 <= padding_id < rows:
             table = table.at[padding_id].set(0)
         return cls(table=table, sparse=sparse, padding_id=padding_id)
@@ -64,8 +67,13 @@ class Embedding(Layer):
         if table.ndim != 2:
             raise Unmet("a table of shape [rows, size]", table.shape)
         refuse_tuple("ids", ids)
-        ids = as_indices("ids", ids, len(table), exempt=self.padding_id)
+        ids = as_indices("ids", ids, table.shape[0], exempt=self.padding_id)
         return _embed(table, ids, self.padding_id)
+
+
+def _check_padding_id(padding_id: int | None) -> None:
+    if padding_id is not None and not is_integer(padding_id):
+        raise Unmet("padding_id to be an integer", repr(padding_id))
 
 
 @partial(jax.jit, static_argnums=2)

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
 from cells import RecurrentWeights
-from nnlib.layers.layer import Initializer, uniform
+from nnlib.layers.layer import Initializer, draw, uniform
 
 
 def initializers(
@@ -29,10 +29,10 @@ def draw_weights(
 ) -> tuple[RecurrentWeights, ...]:
     """A field's key does not depend on which others are used, nor on the stack's depth."""
 
-    def draw(index: int, shapes: Mapping[str, tuple[int, ...]]) -> RecurrentWeights:
+    def draw_one(index: int, shapes: Mapping[str, tuple[int, ...]]) -> RecurrentWeights:
         split = jax.random.split(jax.random.fold_in(key, index), len(shapes))
         keys = dict(zip(shapes, split, strict=True))
-        drawn = {name: rule(keys[name], shapes[name], dtype) for name, rule in rules.items()}
+        drawn = {name: draw(rule, keys[name], shapes[name], dtype) for name, rule in rules.items()}
         return RecurrentWeights(**drawn)
 
-    return tuple(draw(index, each) for index, each in enumerate(shapes))
+    return tuple(draw_one(index, each) for index, each in enumerate(shapes))

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
 from cells.checks import Unmet, as_floating, check_count, describe, outline
+from cells.precision import wide_dtype
 
 Initializer = Callable[[PRNGKeyArray, tuple[int, ...], Any], Array]
 
@@ -22,7 +23,7 @@ def setting(*, default: Any = dataclasses.MISSING) -> Any:
 
 @dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(setting,))
 class Layer:
-    """Subclasses are frozen dataclasses and pytrees, whose constructors check nothing."""
+    """Subclasses are frozen dataclasses and pytrees. A constructor checks only the settings."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
@@ -55,6 +56,18 @@ class Layer:
 def uniform(fan: int) -> Initializer:
     """PyTorch's default: uniform within ±1/√fan."""
     return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -(fan**-0.5), fan**-0.5)
+
+
+def draw(init: Initializer, key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Draw in float32 or wider, and then round: JAX has no QR in half precision, for one."""
+    return jnp.asarray(init(key, shape, wide_dtype(dtype)), dtype)
+
+
+def check_single(weight: Array, rank: int) -> None:
+    """`vmap` of `init` stacks layers, and only `vmap` can call such a stack."""
+    if weight.ndim != rank:
+        got = f"{describe(weight)}; to run a stack of layers, call it under jax.vmap"
+        raise Unmet(f"one layer's weights, with {rank} axes", got)
 
 
 def check_init(dtype: DTypeLike, **sizes: int) -> None:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from cells.checks import naming_errors
 from cells.precision import for_platform, matmul, operand_dtype
 from cells.transforms.sharding import is_partitioned
-from nnlib.layers.layer import Initializer, Layer, as_input, check_init, uniform
+from nnlib.layers.layer import Initializer, Layer, as_input, check_init, check_single, draw, uniform
 
 
 class Linear(Layer):
@@ -40,12 +40,13 @@ class Linear(Layer):
         check_init(dtype, input_size=input_size, output_size=output_size)
         weight_key, bias_key = jax.random.split(key)
         return cls(
-            weight=(init or uniform(input_size))(weight_key, (input_size, output_size), dtype),
-            bias=(bias_init or uniform(input_size))(bias_key, (output_size,), dtype),
+            weight=draw(init or uniform(input_size), weight_key, (input_size, output_size), dtype),
+            bias=draw(bias_init or uniform(input_size), bias_key, (output_size,), dtype),
         )
 
     @naming_errors
     def __call__(self, x: Float[Array, "*batch input"]) -> Float[Array, "*batch output"]:
+        check_single(self.weight, 2)
         return _affine(self, as_input("x", x, self.weight.shape[0]))
 
 

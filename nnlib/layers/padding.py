@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from cells.checks import Unmet, check_shape, describe
+from nnlib.ops.numerics import nan_where
 
 
 class LengthError(IndexError, ValueError):
@@ -42,7 +43,8 @@ def check_padding(
         check_shape("lengths", lengths, tuple(batch))
         if lengths.size and not jnp.issubdtype(lengths.dtype, jnp.integer):
             raise Unmet("lengths to be integers", describe(lengths), TypeError)
-        if isinstance(lengths, np.ndarray) and (bad := (lengths < 0) | (lengths > steps)).any():
+        is_known = isinstance(lengths, np.ndarray) and not jax.export.is_symbolic_dim(steps)
+        if is_known and (bad := (lengths < 0) | (lengths > steps)).any():
             raise Unmet(f"lengths in 0..{steps}", lengths[bad][0], LengthError)
     return lengths, mask
 
@@ -53,11 +55,11 @@ def live_steps(x: Array, lengths: Any, mask: Any, axis: int = -1) -> tuple[Array
     A JAX array cannot be checked, so an impossible length, or an additive mask, gives NaN.
     """
     if mask is not None and mask.dtype != bool:
-        x = jnp.where(mask[..., None] < 0, jnp.nan, x)
+        x = nan_where(mask[..., None] < 0, x)
     if lengths is None:
         return x, None if mask is None else mask.astype(bool)
     steps = x.shape[:-1][axis]
     lengths = jnp.expand_dims(lengths.astype(int), axis)
     impossible = (lengths < 0) | (lengths > steps)
     time = jax.lax.broadcasted_iota(int, x.shape[:-1], axis % (x.ndim - 1))
-    return jnp.where(impossible[..., None], jnp.nan, x), (time < lengths) | impossible
+    return nan_where(impossible[..., None], x), (time < lengths) | impossible

@@ -137,10 +137,13 @@ class RNN(_MemoryIsOutput):
 
     activation: str = setting(default="tanh")
 
-    @property
-    def cell(self) -> Cell:
+    def _check_settings(self) -> None:
+        super()._check_settings()
         if self.activation not in equations.RNN:
             raise Unmet(f"an activation in {list(equations.RNN)}", repr(self.activation))
+
+    @property
+    def cell(self) -> Cell:
         return equations.RNN[self.activation]
 
     @classmethod
@@ -170,6 +173,11 @@ class Recurrent(Stack):
 
     cell: Cell = setting()
 
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        if not isinstance(self.cell, Cell):
+            raise Unmet("a Cell", repr(self.cell), TypeError)
+
     @classmethod
     @naming_errors
     def init(
@@ -180,6 +188,4 @@ class Recurrent(Stack):
         hidden_size: int,
         **options: Unpack[Options],
     ) -> Self:
-        if not isinstance(cell, Cell):
-            raise Unmet("a Cell", repr(cell), TypeError)
         return cls._init(key, input_size, hidden_size, {"cell": cell}, **options)

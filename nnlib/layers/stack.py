@@ -1,5 +1,6 @@
 """What the recurrent layers share: depth, directions, state, and their calls."""
 
+import warnings
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,11 +13,12 @@ import cells
 from cells import Backend, Cell, RecurrentWeights
 from cells.backends.choice import check_backend
 from cells.checks import Unmet, check_rate, check_shape, check_state, describe, naming_errors
+from cells.masking import zero_unless
 from cells.precision import wide_dtype
 from cells.recur import backend_for
 from cells.weights import State, initial_state, weight_shapes
 from nnlib.layers.initial_weights import draw_weights, initializers
-from nnlib.layers.layer import Initializer, Layer, as_input, check_init, setting
+from nnlib.layers.layer import Initializer, Layer, as_input, check_init, check_single, setting
 from nnlib.layers.padding import as_array, check_padding, live_steps
 from nnlib.ops import dropout
 
@@ -37,6 +39,18 @@ class Stack(Layer):
 
         @property
         def cell(self) -> Cell: ...
+
+    @naming_errors
+    def __post_init__(self) -> None:
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        for rate in "dropout", "recurrent_dropout", "zoneout":
+            check_rate(rate, getattr(self, rate))
+        if self.reverse and self.bidirectional:
+            raise Unmet("reverse or bidirectional", "both")
+        if isinstance(self.weights, tuple) and len(self.weights) % self.directions:
+            raise Unmet("weights for both directions of each layer", f"{len(self.weights)} in all")
 
     @property
     def directions(self) -> int:
@@ -127,6 +141,7 @@ class Stack(Layer):
         return 0 if self.time_major else -1
 
     def _as_sequences(self, x: Any) -> Array:
+        check_single(self.weights[0].input, 2)
         x = as_input("x", x, self.input_size)
         if x.ndim not in (2, 3):
             batched = "[T, B, D]" if self.time_major else "[B, T, D]"
@@ -167,10 +182,8 @@ class Stack(Layer):
         if unknown := settings.keys() - (Stack.__dataclass_fields__.keys() - {"weights"}):
             raise TypeError(f"{name} has no setting {', '.join(sorted(unknown))}.")
         empty = cls(weights=(), **own, **settings)
-        for rate in "dropout", "recurrent_dropout", "zoneout":
-            check_rate(rate, getattr(empty, rate))
-        if empty.reverse and empty.bidirectional:
-            raise Unmet("reverse or bidirectional", "both")
+        if empty.dropout and layers == 1:
+            _warn_of_idle_dropout(name)
 
         extras = {"peephole": peephole, "projection": projection, "gain": layer_norm}
         used = [field for field, is_used in extras.items() if is_used]
@@ -183,7 +196,15 @@ class Stack(Layer):
 
 @partial(jax.jit, static_argnums=7)
 def _run(
-    layer: Stack, x: Array, state: Any, lengths: Any, mask: Any, reset: Any, key: Any, backend: str
+    layer: Stack,
+    x: Array,
+    state: Any,
+    lengths: Any,
+    mask: Any,
+    reset: Any,
+    key: Any,
+    backend: str,
+    clock: Array | None = None,
 ) -> tuple[Array, Any]:
     name, batch_axis = type(layer).__name__, 1 if layer.time_major else 0
     single = x.ndim == 2
@@ -202,14 +223,23 @@ def _run(
         x, mask, reset = jax.tree.map(lambda a: jnp.expand_dims(a, batch_axis), (x, mask, reset))
         state = jax.tree.map(lambda part: part[None], state)
     with jax.named_scope(name):
-        x, parts = _through_layers(layer, x, layer._from_state(state), mask, reset, key, backend)
+        x, parts = _through_layers(
+            layer, x, layer._from_state(state), mask, reset, key, backend, clock
+        )
     if single:
         x, parts = x.squeeze(batch_axis), jax.tree.map(lambda part: part[0], parts)
     return x, layer._to_state(parts)
 
 
 def _through_layers(
-    layer: Stack, x: Array, state: State, mask: Any, reset: Any, key: Any, backend: str
+    layer: Stack,
+    x: Array,
+    state: State,
+    mask: Any,
+    reset: Any,
+    key: Any,
+    backend: str,
+    clock: Array | None,
 ) -> tuple[Array, State]:
     def key_for(use: int) -> Any:
         return None if key is None else jax.random.fold_in(key, use)
@@ -229,16 +259,29 @@ def _through_layers(
             zoneout=layer.zoneout,
             remat=layer.remat,
             backend=backend,
+            first_step=clock,
         )
 
+    if key is not None and layer.dropout and layer.layers == 1:
+        _warn_of_idle_dropout(type(layer).__name__)  # `dataclasses.replace` may have set it.
     finals: list[State] = []
     for first in range(0, len(layer.weights), layer.directions):
         if first and layer.dropout:
-            x = dropout(key_for(len(layer.weights) + first), x, layer.dropout)
+            between = key_for(len(layer.weights) + first)
+            between = between if clock is None else jax.random.fold_in(between, clock)
+            x = dropout(between, x, layer.dropout)
         results = [recur(first + direction, x) for direction in range(layer.directions)]
         x = jnp.concatenate([outputs for outputs, _ in results], axis=-1)
         finals += [final for _, final in results]
     return x, jax.tree.map(lambda *parts: jnp.stack(parts, axis=1), *finals)
+
+
+def _warn_of_idle_dropout(name: str) -> None:
+    warnings.warn(
+        f"{name}'s dropout acts between layers, so it does nothing with layers=1. "
+        "Use nn.dropout on its outputs, or recurrent_dropout.",
+        stacklevel=5,
+    )
 
 
 def _unwrapped(weights: RecurrentWeights) -> RecurrentWeights:
@@ -250,6 +293,7 @@ def _unwrapped(weights: RecurrentWeights) -> RecurrentWeights:
 def _step(layer: Stack, x: Array, state: Any, mask: Any, reset: Any, key: Any) -> tuple[Array, Any]:
     if layer.bidirectional or layer.reverse:
         raise Unmet("a layer that runs forwards only", "one that is bidirectional or reverse")
+    check_single(layer.weights[0].input, 2)
     x = as_input("x", x, layer.input_size)
     if x.ndim > 2:
         raise Unmet("x of shape [B, D] or [D]", describe(x))
@@ -259,5 +303,18 @@ def _step(layer: Stack, x: Array, state: Any, mask: Any, reset: Any, key: Any) -
     axis = layer._time_axis % x.ndim
     x, mask, reset = jax.tree.map(lambda a: jnp.expand_dims(a, axis), (x, mask, reset))
     # One step has nothing to hoist out of a loop.
-    output, state = _run(layer, x, state, None, mask, reset, key, "reference")
+    varies = key is not None and layer.recurrent_dropout and (layer.zoneout or layer.dropout)
+    clock = _fingerprint(x, state, mask) if varies else None
+    output, state = _run(layer, x, state, None, mask, reset, key, "reference", clock)
     return output.squeeze(axis), state
+
+
+def _fingerprint(x: Array, state: Any, mask: Array | None) -> Array:
+    """A number that stands in for the step's, which no state records.
+
+    Recurrent dropout needs the same key at each step, yet the other noise must change.
+    """
+    x = zero_unless(None if mask is None else mask[..., None].astype(bool), x)
+    leaves = [part.astype(jnp.float32) for part in jax.tree.leaves((x, state))]
+    words = [jax.lax.bitcast_convert_type(part, jnp.uint32) for part in leaves]
+    return sum((part.sum(dtype=jnp.uint32) for part in words), jnp.uint32(0))

@@ -19,9 +19,13 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
+def is_size(value: Any, least: int = 0) -> bool:
+    return jax.export.is_symbolic_dim(value) or (is_integer(value) and value >= least)
+
+
 def check_sizes(name: str, sizes: Any, least: int = 0) -> Shape:
     """`sizes`, an integer or a sequence of them, as a tuple."""
-    if not all(is_integer(size) and size >= least for size in as_tuple(sizes)):
+    if not all(is_size(size, least) for size in as_tuple(sizes)):
         raise Unmet(f"{name} to hold integers ≥ {least}", repr(sizes))
     return as_tuple(sizes)
 
@@ -67,7 +71,7 @@ def check_axes(axis: Any, shape: Shape) -> tuple[int, ...]:
 def check_broadcast(what: str, *shapes: Shape) -> Shape:
     """The joint shape."""
     try:
-        return np.broadcast_shapes(*shapes)
+        return jnp.broadcast_shapes(*shapes)
     except ValueError:
         raise Unmet(f"{what} to broadcast", " and ".join(map(str, shapes))) from None
 
@@ -131,7 +135,8 @@ def check_range(name: str, index: Any, size: int) -> None:
     else:
         return
     for extreme in extremes:
-        if not 0 <= extreme < size:
+        # A symbolic size is known only when the program runs, where a bad index gives NaN.
+        if extreme < 0 or (is_integer(size) and extreme >= size):
             raise Unmet(f"0 ≤ {name} < {size}", extreme, IndexError)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Num
@@ -34,6 +35,10 @@ def _correlate(
     """XLA's convolution, for any number of batch axes."""
     batch, core = x.shape[: 1 - f.ndim], x.shape[1 - f.ndim :]
     flat = x.reshape(math.prod(batch), *core)
+    if padding == "SAME" and any(map(jax.export.is_symbolic_dim, core)):
+        # A convolution's own padding must be a number.
+        spare = lax.padtype_to_pads(core[:-1], f.shape[:-2], stride, padding)
+        flat, padding = jnp.pad(flat, [(0, 0), *spare, (0, 0)]), "VALID"
     result = lax.conv_general_dilated(flat, f, stride, padding, dimension_numbers=layout)
     return result.reshape(batch + result.shape[1:])
 

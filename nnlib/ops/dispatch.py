@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import AbstractArray, Array, Bool, Float, Integer, Num
 
 from cells.checks import P, Unmet, naming_errors
-from cells.precision import wide_dtype
+from cells.precision import numpy_promotion, wide_dtype
 from nnlib.ops.checks import Rule, check_key, check_shapes
 
 Precision = Literal["wide", "promoted", "as given"]
@@ -42,7 +42,8 @@ def operator(
         static = [name for name, parameter in parameters.items() if parameter.is_static]
 
         def checked(**given: Any) -> Array:
-            return _run(function, parameters, precision, given)
+            with numpy_promotion():
+                return _run(function, parameters, precision, given)
 
         checked.__name__ = checked.__qualname__ = function.__name__
         # Inlined, a caller's Python settings stay constants that the compiler can fold.
@@ -61,7 +62,11 @@ def operator(
                 if not isinstance(given.get(name), jax.Array | None):
                     rule(name, defaults | given)
             # Without a key there is nothing to compute, and a dispatch would copy x.
-            return checked(**given) if given.get("key", ...) is None else jitted(**given)
+            if given.get("key", ...) is None:
+                return checked(**given)
+            # Like a primitive, it runs whole, so `jax_debug_nans` sees no NaN that it discards.
+            with jax.disable_jit(False):
+                return jitted(**given)
 
         return naming_errors(call)
 

@@ -10,6 +10,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Num
 
+from cells.precision import numpy_promotion
 from nnlib.ops.dispatch import operator
 from nnlib.ops.numerics import larger, log_sum_exp, magnitude, positive_part
 
@@ -73,6 +74,7 @@ def _divide(x: Any, y: Any) -> Array:
 
 
 @_divide.defjvp
+@numpy_promotion()
 def _divide_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     # JAX's own rule squares y, which underflows long before the gradient overflows.
     quotient = _divide(*primals)
@@ -105,6 +107,7 @@ def _power(x: Any, y: Any) -> Array:
 
 
 @functools.partial(_power.defjvp, symbolic_zeros=True)
+@numpy_promotion()
 def _power_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     (x, y), (dx, dy) = primals, tangents
     power, terms = _power(x, y), []
@@ -337,6 +340,7 @@ def _logsumexp(xs: Sequence[Array]) -> Array:
 
 
 @_logsumexp.defjvp
+@numpy_promotion()
 def _logsumexp_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     # Recomputing each exponential is cheaper than storing it.
     (xs,), (dxs,) = primals, tangents

@@ -41,7 +41,7 @@ def take(x: Array, index: Any, axis: int) -> Array:
 
 def beside(x: Array, value: Any, axis: int, name: str) -> Array:
     """Give `value`, which broadcasts against `x` without the negative `axis`, that axis too."""
-    others = tuple(np.delete(x.shape, axis).tolist())
+    others = x.shape[:axis] + x.shape[axis:][1:]
     check_broadcast(f"{name} and the other axes of x {x.shape}", np.shape(value), others)
     return jnp.expand_dims(with_rank(jnp.asarray(value), len(others)), axis)
 
@@ -56,7 +56,7 @@ def take_beside(x: Array, index: Array, axis: int) -> Array:
 
 def _gatherable(x: Array, axis: int) -> Array:
     """JAX refuses to gather from an empty axis, where every index is a bad one."""
-    return x if x.shape[axis] else jnp.sum(x, axis, keepdims=True) * jnp.nan
+    return x if x.shape[axis] != 0 else jnp.sum(x, axis, keepdims=True) * jnp.nan
 
 
 def as_mask(name: str, members: Any, size: int) -> tuple[Array, Array]:

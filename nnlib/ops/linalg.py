@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Num
 
 from cells.checks import Unmet
+from cells.precision import numpy_promotion
 from nnlib.ops.checks import check_shapes
 from nnlib.ops.dispatch import operator
 from nnlib.ops.indexing import positions
@@ -118,6 +119,7 @@ def _logdet(x: Array) -> Array:
 
 
 @_logdet.defjvp
+@numpy_promotion()
 def _logdet_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
     return _logdet(x), jnp.sum(jnp.linalg.inv(x).mT * dx, (-2, -1))

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Integer, Num
 
 from cells.checks import Unmet
+from cells.precision import numpy_promotion
 from nnlib.ops import checks, simplex
 from nnlib.ops.dispatch import operator
 from nnlib.ops.indexing import Index, Set, as_mask, beside, bounded, positions, take_beside
@@ -78,6 +79,7 @@ def _huber(d: Array, c: Array) -> Array:
 
 
 @_huber.defjvp
+@numpy_promotion()
 def _huber_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     (d, c), (dd, dc) = primals, tangents
     return _huber(d, c), jnp.clip(d, -c, c) * dd + jnp.maximum(jnp.abs(d) - c, 0) * dc
@@ -141,6 +143,7 @@ def _cross_entropy(x: Array, label: Array) -> Array:
 
 
 @_cross_entropy.defjvp
+@numpy_promotion()
 def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, label = primals
     loss, weights, total = _cross_entropy_parts(x, label)
@@ -210,6 +213,7 @@ def _sparsemax_loss(x: Array, q: Array) -> Array:
 
 
 @_sparsemax_loss.defjvp
+@numpy_promotion()
 def _sparsemax_loss_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     loss, gradient = _sparsemax_loss_parts(*primals)
     return loss, jnp.sum(gradient * tangents[0], -1)

@@ -1,6 +1,5 @@
 """The softmax family and normalisation. A score of −inf masks its entry."""
 
-import math
 from collections.abc import Sequence
 
 import jax
@@ -62,10 +61,10 @@ def constrained_softmax(x: Vector, u: Vector) -> Vector:
     """
     dtype, bound_rounding = jnp.result_type(x, u, float), jnp.finfo(jnp.result_type(u, float)).eps
     x, u = jnp.broadcast_arrays(widen(x.astype(dtype)), widen(u.astype(dtype)))
-    sum_rounding = (4 + math.sqrt(x.shape[-1])) * jnp.finfo(x.dtype).eps
+    sum_rounding = (4 + jnp.sqrt(jnp.asarray(x.shape[-1], x.dtype))) * jnp.finfo(x.dtype).eps
     in_domain = (u >= 0) & (x < jnp.inf)
     room = jnp.where(in_domain, jnp.where(x == -jnp.inf, 0, u), jnp.nan).sum(-1, keepdims=True)
-    feasible = room >= 1 - float(bound_rounding) - float(sum_rounding)
+    feasible = room >= 1 - float(bound_rounding) - sum_rounding
     capped = simplex.find_capped(lax.stop_gradient(x), lax.stop_gradient(u))
     return jnp.where(feasible, simplex.share(x, u, capped), jnp.nan).astype(dtype)
 

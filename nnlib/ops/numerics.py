@@ -11,11 +11,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from cells.precision import wide_dtype
+from cells.precision import numpy_promotion, wide_dtype
 
 
 def widen(x: ArrayLike) -> Array:
@@ -40,6 +41,12 @@ def larger(x: ArrayLike, y: ArrayLike) -> Array:
 def positive_part(x: Array) -> Array:
     """`max(x, 0)`, with slope 0 at 0. NaN stays NaN."""
     return jnp.where(x <= 0, 0, x)
+
+
+def nan_where(bad: Array, x: ArrayLike) -> Array:
+    """`x`, with NaN where `bad`. A constant NaN would alarm `jax_debug_nans` even if unused."""
+    dtype = jnp.result_type(x, float)
+    return jnp.where(bad, jnp.sqrt(-jnp.asarray(bad, np.float32)).astype(dtype), x)
 
 
 def keeping_nan(extreme: Array, x: Array, add_up: Callable[[Array], Array]) -> Array:
@@ -117,6 +124,7 @@ def with_gradient(value: Array, source: Array, factor: ArrayLike) -> Array:
 
 
 @with_gradient.defjvp
+@numpy_promotion()
 def _with_gradient_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     value, _, factor = primals
     return with_gradient(*primals), (factor * tangents[1]).astype(value.dtype)

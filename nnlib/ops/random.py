@@ -169,7 +169,7 @@ def dropout_batch(
     >>> print(np.unique(nn.dropout_batch(jax.random.key(0), jnp.ones((50, 3)), 0.5).sum(1)))
     [0. 6.]
     """
-    return _drop(key, x, p, (len(x),) + (1,) * (x.ndim - 1))
+    return _drop(key, x, p, (x.shape[0],) + (1,) * (x.ndim - 1))
 
 
 @operator("as given", p=checks.probability)

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Num
 
-from cells.checks import Unmet, check_count
+from cells.checks import Unmet, check_count, is_integer
+from cells.precision import numpy_promotion
 from nnlib.ops.checks import check_axes, check_axis
 from nnlib.ops.dispatch import operator
 from nnlib.ops.indexing import positions
@@ -193,10 +194,11 @@ def _extreme(reduce: Any, axis: int, x: Array) -> Array:
 
 
 @_extreme.defjvp
+@numpy_promotion()
 def _extreme_jvp(reduce: Any, axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
     extreme, at = _extreme(reduce, axis, x), positions(x, axis)
-    if x.shape[axis] <= 2**24:
+    if is_integer(x.shape[axis]) and x.shape[axis] <= 2**24:
         at = at.astype(jnp.float32)  # Still exact, and XLA's CPU library only reduces floats.
     ties = jnp.where(x == jnp.expand_dims(extreme, axis), at, x.shape[axis])
     return extreme, jnp.sum(jnp.where(at == ties.min(axis, keepdims=True), dx, 0), axis)

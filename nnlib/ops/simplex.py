@@ -1,6 +1,5 @@
 """Projections onto the probability simplex, found by a few passes over the scores and no sort."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -84,7 +83,9 @@ def find_capped(x: Array, u: Array) -> Array:
         return jnp.where(wide & short, middle, low), jnp.where(wide & ~short, middle, high)
 
     # At `low` no entry exceeds 1/n, and at `high` every entry has reached its bound.
-    low = jnp.nextafter(-peak(x) - math.log(max(x.shape[-1], 1)), -jnp.inf)
+    low = jnp.nextafter(
+        -peak(x) - jnp.log(jnp.maximum(jnp.asarray(x.shape[-1], x.dtype), 1)), -jnp.inf
+    )
     high = peak(jnp.where(live, jnp.log(jnp.minimum(u, 1)) - x, -jnp.inf))
     low, _ = _fixed_point(halve, (jnp.nan_to_num(low), jnp.nan_to_num(high)))
     surely = live & ((u == 0) | (jnp.exp(x + low) > u))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from cells.precision import wide_dtype
+from cells.precision import numpy_promotion, wide_dtype
 from nnlib.optim.transformations import for_optax
 from nnlib.pointwise.structured import Scatter, dense
 
@@ -34,6 +34,7 @@ def clip_by_global_norm(max_norm: ArrayLike) -> "Transformation":
 
 
 @jax.jit
+@numpy_promotion()
 def _clip(arrays: list[Array], max_norm: ArrayLike) -> list[Array]:
     wide = [x.astype(wide_dtype(x.dtype)) for x in arrays]
     square = sum(jnp.sum(jnp.real(x * jnp.conj(x))) for x in wide)

@@ -203,7 +203,7 @@ def _correction(decay: Any, ahead: int = 0) -> Setting:
 
     Dividing each element by that weight instead would make Adam half as slow again.
     """
-    return lambda count: 1 / (1 - decay ** (count + (1.0 + ahead)))
+    return lambda count: 1 / (1 - decay ** (count.astype(float) + (1 + ahead)))
 
 
 def _check_decays(optimizer: str, *, may_be_one: bool, **decays: Any) -> None:

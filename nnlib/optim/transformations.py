@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Int, PyTree
 
-from cells.precision import wide_dtype
+from cells.precision import numpy_promotion, wide_dtype
 from nnlib.layers.layer import Layer
 from nnlib.pointwise.equations import Equations
 from nnlib.pointwise.programs import StateProgram
@@ -167,12 +167,13 @@ def _step(
         (None, leaf) if gradient is None else _step_leaf(program, indices, gradient, leaf, zero)
         for (indices, gradient), leaf in zip(gradients, leaves, strict=True)
     ]
-    count += count < jnp.iinfo(count.dtype).max
+    count += (count < jnp.iinfo(count.dtype).max).astype(count.dtype)
     return count, [step for step, _ in results], [written for _, written in results]
 
 
 # Jitted so that leaves of one shape are traced once.
 @functools.partial(jax.jit, static_argnums=0)
+@numpy_promotion()
 def _step_leaf(
     program: StateProgram,
     indices: Array | None,
@@ -184,11 +185,12 @@ def _step_leaf(
     own = [gradient, leaf.get("parameter", gradient)]
     equations: Equations = program.equations(_working_dtype(*own), (), {*leaf, *SUPPLIED})
     slots = {
-        name: x if indices is None or not x.ndim else take_rows(x, indices)
+        name: x if indices is None or not jnp.ndim(x) else take_rows(x, indices)
         for name, x in leaf.items()
     }
     slots = {
-        name: x.astype(equations.dtype) for name, x in (slots | {"gradient": gradient}).items()
+        name: jnp.asarray(x, equations.dtype)
+        for name, x in (slots | {"gradient": gradient}).items()
     }
     written = equations.run(slots, zero, sealed=False)
     update = jnp.broadcast_to(written["update"], gradient.shape).astype(

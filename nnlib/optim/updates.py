@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from cells.precision import numpy_promotion
 from nnlib.pointwise.rows import put_rows, take_rows
 from nnlib.pointwise.structured import Scatter, dense
 
 
+@numpy_promotion()
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     """`params + updates` in the parameters' dtypes. A `Scatter` touches only its own rows."""
 

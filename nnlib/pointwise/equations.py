@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from cells.precision import numpy_promotion
 from nnlib.pointwise.expressions import Apply, Expr, Input, evaluate, in_order, trace
 from nnlib.pointwise.rewrites import KEEPING_BITS, rewrite
 from nnlib.pointwise.rounding import apply_rounded, seal
@@ -40,7 +41,8 @@ class Equations:
             result = apply_rounded(self.dtype, zero, node, *operands)
             return seal(result, zero) if node in stored else result
 
-        values = evaluate(list(last.values()), slots, apply)
+        with numpy_promotion():
+            values = evaluate(list(last.values()), slots, apply)
         return {
             slot: jnp.broadcast_to(jnp.asarray(new).astype(self.dtype), slots.get(slot, new).shape)
             for slot, new in zip(last, map(jnp.asarray, values), strict=True)
@@ -51,7 +53,7 @@ class Equations:
             sources = {n.name: shapes[n.name] for n in in_order(value) if isinstance(n, Input)}
             own = [shapes[slot]] if slot in shapes else []
             try:
-                fits = own in ([], [np.broadcast_shapes(*own, *sources.values())])
+                fits = own in ([], [jnp.broadcast_shapes(*own, *sources.values())])
             except ValueError:
                 fits = False
             if not fits:

@@ -124,4 +124,5 @@ def evaluate_entries(expr: Expr, inputs: Mapping[str, Any]) -> jax.Array:
     def at_one_entry(*scalars: Any) -> jax.Array:
         return jnp.asarray(evaluate([expr], dict(zip(inputs, scalars, strict=True)))[0])
 
-    return jnp.vectorize(at_one_entry)(*inputs.values()) if inputs else at_one_entry()
+    with jax.numpy_rank_promotion("allow"):
+        return jnp.vectorize(at_one_entry)(*inputs.values()) if inputs else at_one_entry()

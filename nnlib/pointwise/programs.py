@@ -138,5 +138,5 @@ def _run(equations: Equations, slots: Mapping[str, Any]) -> dict[str, Array]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run_jitted(equations: Equations, slots: dict[str, Array]) -> dict[str, Array]:
-    typed = {slot: x.astype(equations.dtype) for slot, x in slots.items()}
+    typed = {slot: jnp.asarray(x, equations.dtype) for slot, x in slots.items()}
     return equations.run(typed, opaque_zero(), sealed=True)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int
 from cells.checks import Unmet
 from nnlib.ops.checks import check_range
 from nnlib.ops.indexing import bounded
+from nnlib.ops.numerics import nan_where
 
 
 def as_indices(name: str, indices: Any, height: int, exempt: int | None = None) -> Any:
@@ -34,10 +35,11 @@ class Groups(NamedTuple):
 
 def group(indices: Int[Array, " k"], height: int) -> Groups:
     """Find the equal indices, with one sort."""
-    count, room = len(indices), min(len(indices), height)
+    count = indices.shape[0]
+    room = jax.core.min_dim(count, height)
     ordered, order = lax.sort_key_val(bounded(indices, height), jnp.arange(count), is_stable=False)
     starts = jnp.diff(ordered, prepend=-1) != 0
-    places = jnp.where(ordered < height, jnp.cumsum(starts) - 1, room)
+    places = jnp.where(ordered < height, jnp.cumsum(starts, dtype=int) - 1, room)
     distinct = (height + jnp.arange(room)).at[places].set(ordered, mode="drop")
     unsorted = (jnp.zeros_like(x).at[order].set(x, unique_indices=True) for x in (places, starts))
     return Groups(distinct, *unsorted)
@@ -59,7 +61,9 @@ def put_rows(table: Array, distinct: Int[Array, " k"], rows: Array) -> Array:
     )
 
 
-def keep_rows(keep: Array, rows: Array, otherwise: float = 0) -> Array:
-    """`rows`, with `otherwise` in those not kept. Integers, which have no NaN, always get 0."""
-    blank = otherwise if jnp.issubdtype(rows.dtype, jnp.inexact) else jnp.zeros((), rows.dtype)
-    return jnp.where(lax.expand_dims(keep, range(keep.ndim, rows.ndim)), rows, blank)
+def keep_rows(keep: Array, rows: Array, *, else_nan: bool = False) -> Array:
+    """`rows`, with 0 or NaN in those not kept. Integers, which have no NaN, always get 0."""
+    keep = lax.expand_dims(keep, range(keep.ndim, rows.ndim))
+    if else_nan and jnp.issubdtype(rows.dtype, jnp.inexact):
+        return nan_where(~keep, rows)
+    return jnp.where(keep, rows, jnp.zeros((), rows.dtype))

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from cells.checks import is_integer, naming_errors
-from nnlib.ops.checks import as_tuple
+from nnlib.ops.checks import as_tuple, is_size
 from nnlib.ops.indexing import bounded
 from nnlib.pointwise.expressions import Expr, Input, evaluate_entries, in_order, scalar_type, trace
 from nnlib.pointwise.rewrites import KEEPING_VALUES, rewrite
@@ -36,9 +36,9 @@ class Structured:
     shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        if not all(is_integer(size) and size >= 0 for size in as_tuple(self.shape)):
+        if not all(map(is_size, as_tuple(self.shape))):
             raise ValueError(f"{type(self).__name__} needs sizes ≥ 0, but got {self.shape!r}.")
-        self._set(shape=tuple(map(int, as_tuple(self.shape))))
+        self._set(shape=tuple(int(n) if is_integer(n) else n for n in as_tuple(self.shape)))
 
     def _set(self, **fields: Any) -> None:
         self.__dict__.update(fields)
@@ -156,7 +156,7 @@ class OneHot(Structured):
         found = [
             bounded(index, size) < size for index, size in zip(self.path, self.shape, strict=False)
         ]
-        value = keep_rows(jnp.all(jnp.array(found)), jnp.asarray(self.value), jnp.nan)
+        value = keep_rows(jnp.all(jnp.array(found)), jnp.asarray(self.value), else_nan=True)
         zeros = jnp.zeros_like(self.value, shape=self.shape)
         return zeros.at[self.path].set(value, mode="clip", wrap_negative_indices=False)
 
@@ -216,14 +216,14 @@ class Scatter(Structured):
         """A vector of indices in range, and their rows. A bad index makes the nearest row NaN."""
         indices = jnp.ravel(self.indices).astype(int)
         rows = self.rows.reshape(indices.size, *self.shape[1:])
-        rows = keep_rows(bounded(indices, self.shape[0]) < self.shape[0], rows, jnp.nan)
+        rows = keep_rows(bounded(indices, self.shape[0]) < self.shape[0], rows, else_nan=True)
         return jnp.clip(indices, 0, self.shape[0] - 1), rows
 
 
 def merge_rows(shape: tuple[int, ...], indices: Int[Array, " k"], rows: Array) -> Scatter:
     """A distinct `Scatter` of the rows, less those whose index is out of range."""
     groups = group(indices, shape[0])
-    totals = jnp.zeros_like(rows, shape=(len(groups.indices), *shape[1:]))
+    totals = jnp.zeros_like(rows, shape=(groups.indices.shape[0], *shape[1:]))
     totals = totals.at[groups.places].add(rows, mode="drop")
     return Scatter(shape, groups.indices, totals, distinct=True)
 
@@ -248,7 +248,7 @@ def elementwise(f: Callable[..., Any], *inputs: Any) -> Any:
     }
     shapes = [np.shape(x) for x in named.values()]
     try:
-        shape = np.broadcast_shapes(*shapes)
+        shape = jnp.broadcast_shapes(*shapes)
     except ValueError:
         raise ValueError(f"elementwise needs shapes that broadcast, but got {shapes}.") from None
     expr = _express(f, named)

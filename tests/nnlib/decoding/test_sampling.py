@@ -107,3 +107,20 @@ def test_sampling_runs_under_jit_and_vmap_with_a_traced_temperature():
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         draw(**change)
+
+
+@pytest.mark.parametrize("temperature", [np.inf, 3e38])
+@pytest.mark.parametrize(("limit", "kept"), [({"top_k": 1}, {2}), ({"top_p": 0.5}, {2, 3})])
+def test_top_k_and_top_p_still_keep_the_best_at_any_temperature(temperature, limit, kept):
+    logits = np.float32([[0, 1, 3, 2]] * 40) / 100
+    drawn = nn.sample(
+        lambda tokens, state, _: (state, state),
+        logits,
+        key=jax.random.key(0),
+        bos=0,
+        eos=None,
+        max_length=1,
+        temperature=temperature,
+        **limit,
+    )
+    assert set(drawn.tokens.ravel().tolist()) == kept

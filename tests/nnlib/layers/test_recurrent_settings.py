@@ -1,6 +1,7 @@
 """Initialisation, noise, and the errors for bad settings and arguments."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -148,3 +149,77 @@ def test_a_nearly_closed_gate_keeps_its_logarithm(backend):
     weights = nn.RecurrentWeights(np.zeros((3, 4), "f"), np.zeros((4, 4), "f"), bias)
     outputs, _ = nn.Recurrent(weights=(weights,), cell=cell)(normal(2, 3), backend=backend)
     assert_close(outputs[-1], -np.logaddexp(0, -np.float64(bias)))
+
+
+@pytest.mark.parametrize("noise", [{"zoneout": 0.35}, {"dropout": 0.35, "layers": 2}], ids=str)
+def test_one_key_for_all_steps_fixes_recurrent_dropout_and_no_other_noise(noise):
+    # Each unit's input is 1, or comes from the same unit below, and it has no memory.
+    eye = np.eye(64, dtype="f")
+    weights = (nn.RecurrentWeights(eye, 0 * eye, np.zeros(64, "f")),) * noise.get("layers", 1)
+    rates = {name: rate for name, rate in noise.items() if name != "layers"}
+    layer = nn.RNN(weights=weights, activation="relu", recurrent_dropout=0.5, **rates)
+
+    def step(state, x):
+        return layer.step(x, state, key=KEY)[::-1]
+
+    xs = np.arange(1, 31, dtype="f")[:, None, None] + np.zeros((4, 64), "f")
+    outputs = np.asarray(jax.lax.scan(step, layer.initial_state(4), xs)[1])
+    held_back = outputs < xs
+    assert held_back.mean() == pytest.approx(0.35, abs=0.03)
+    assert (held_back[1:] & held_back[:-1]).mean() == pytest.approx(0.35**2, abs=0.03)
+
+
+def test_steps_with_one_key_have_the_sequences_recurrent_dropout():
+    layer, x, state = make("lstm", recurrent_dropout=0.5), normal(2, 3, 3), None
+    for t in range(3):
+        _, state = layer.step(x[:, t], state, key=KEY)
+    assert_close(state, layer(x, key=KEY)[1])
+
+
+@pytest.mark.parametrize(
+    ("layer", "change", "message"),
+    [
+        (make("gru", bidirectional=True), {"reverse": True}, "GRU needs reverse or bidirectional"),
+        (make("gru"), {"bidirectional": True}, "both directions"),
+        (make("lstm"), {"zoneout": -0.1}, "zoneout between 0 and 1"),
+        (make("rnn"), {"activation": "elu"}, "activation in"),
+        (nn.Embedding(table=H[0]), {"padding_id": 0.5}, "padding_id to be an integer"),
+        (nn.Attention(key_weight=H[0], kind="dot"), {"kind": "cosine"}, "kind to be"),
+    ],
+)
+def test_replace_checks_the_settings_as_init_does(layer, change, message):
+    with pytest.raises(ValueError, match=message):
+        replace(layer, **change)
+
+
+def test_dropout_with_one_layer_is_a_warning():
+    with pytest.warns(UserWarning, match="does nothing with layers=1") as caught:
+        nn.GRU.init(KEY, 3, 4, dropout=0.5)
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="does nothing with layers=1"):
+        replace(make("gru"), dropout=0.25)(X, key=KEY)
+
+
+INITS = [(nn.LSTM, 3, 4), (nn.Linear, 3, 4), (nn.Attention, 3, 3), (nn.ConditionalGRU, 3, 4, 3)]
+
+
+@pytest.mark.parametrize("sizes", [*INITS, (nn.Embedding, 3, 4)], ids=lambda s: s[0].__name__)
+def test_any_initializer_combines_with_half_precision(sizes):
+    init = partial(sizes[0].init, KEY, *sizes[1:], init=jax.nn.initializers.orthogonal())
+    half, full = jax.jit(lambda: (init(dtype=jnp.bfloat16), init()))()
+    assert {leaf.dtype for leaf in jax.tree.leaves(half)} == {jnp.dtype(jnp.bfloat16)}
+    assert_close(half, full, 2**-8)
+
+
+def test_layers_stacked_by_vmap_know_their_sizes_and_ask_for_vmap():
+    lstm, linear, attention, decoder = (
+        jax.tree.map(
+            lambda w: np.zeros((7, *w.shape), "f"),
+            jax.eval_shape(lambda s=s: s[0].init(KEY, *s[1:])),
+        )
+        for s in INITS
+    )
+    assert lstm.initial_state(2).c.shape == (2, 1, 4) and decoder.initial_state(2).shape == (2, 4)
+    for call in lstm, lambda x: lstm.step(x[0]), linear, attention.prepare, decoder.prepare:
+        with pytest.raises(ValueError, match="under jax.vmap"):
+            call(X)
