@@ -1,27 +1,17 @@
 """Shuffled, padded batches of similar length, as a pure function of the step."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 from jaxtyping import PRNGKeyArray, PyTree
 
-from cells.checks import check_count, describe, naming_errors
+from cells.checks import Unmet, check_count, describe, naming_errors
 from nnlib.training.keys import as_key
 from nnlib.training.numbers import as_numbers
-
-
-class Padded(NamedTuple):
-    """Sequences as `values` [batch, width, ...], zero after each row's `lengths` [batch]."""
-
-    values: Any
-    lengths: Any
-
-    @property
-    def mask(self) -> Any:
-        """[batch, width], true where a value is real."""
-        return self.lengths[:, None] > np.arange(self.values.shape[1])
+from nnlib.training.padded import nest
 
 
 class Buckets:
@@ -34,12 +24,15 @@ class Buckets:
         self._plan: tuple[int, np.ndarray] | None = None
         self.steps_per_epoch = -(-len(examples) // batch_size)
 
-        lengths = np.stack([field.lengths for field in self._fields], axis=1)
-        self._longest = longest = lengths.max(axis=1)
+        self._longest = longest = np.max([field.lengths for field in self._fields], axis=0)
         limits = _limits(longest, batch_size, shapes)
         self._bucket = np.searchsorted(limits, longest)
         # A bucket's last batch is filled from the next, so widths must cover the shorter buckets.
-        self._widths = [lengths[longest <= limit].max(axis=0, initial=1) for limit in limits]
+        extents = [field.extents() for field in self._fields]
+        self._widths = [
+            [each[longest <= limit].max(axis=0, initial=1).tolist() for each in extents]
+            for limit in limits
+        ]
 
     def __call__(self, step: int) -> PyTree:
         epoch, index = divmod(step, self.steps_per_epoch)
@@ -69,8 +62,9 @@ class Buckets:
 
     def _batch(self, rows: np.ndarray) -> PyTree:
         widths = self._widths[self._bucket[rows].max()]
+        parts = (field.take(rows, each) for field, each in zip(self._fields, widths, strict=True))
         return self._structure.unflatten(
-            field.take(rows, width) for field, width in zip(self._fields, widths, strict=True)
+            nest(values, *lengths) if lengths else values for values, *lengths in parts
         )
 
 
@@ -84,6 +78,9 @@ def buckets(
     sequences and numbers. A batch has the same structure, with a `Padded` for each sequence and an
     array for each number. The widths are chosen to pad these examples least.
 
+    A list may hold sequences of unequal lengths, such as the characters of each word. They are
+    padded too, and the `Padded` has their lengths in `.inner`.
+
     Each epoch shuffles anew and holds every example. So that all batches are full, up to
     `batch_size - 1` examples, drawn at random, come again; `.once()` repeats none.
 
@@ -91,65 +88,124 @@ def buckets(
     >>> [(rows, (words, labels))] = batches.once()
     >>> words.values.tolist(), words.lengths.tolist(), labels.tolist()
     ([[7, 8, 9], [5, 0, 0]], [3, 1], [1, 0])
+    >>> letters = nn.buckets([[[1, 2], [3]]], batch_size=1, key=jax.random.key(0))(0)
+    >>> letters.values.tolist(), letters.lengths.tolist(), letters.inner.lengths.tolist()
+    ([[[1, 2], [3, 0]]], [2], [[2, 1]])
     """
     check_count("batch_size", batch_size)
     check_count("shapes", shapes)
     examples = list(examples)
     if not examples:
-        raise ValueError("buckets needs at least one example, but got none.")
-    return Buckets(examples, batch_size, as_key("buckets", key), shapes)
+        raise Unmet("at least one example", "none")
+    return Buckets(examples, batch_size, as_key(key), shapes)
 
 
 class _Field:
-    """One part of every example, stored end to end, so that padding takes no memory."""
+    """One part of every example, stored end to end, so that padding takes no memory.
 
-    def __init__(self, name: str, parts: Sequence[Any]) -> None:
-        arrays = [
-            as_numbers("buckets", f"examples[{i}]{name}", part) for i, part in enumerate(parts)
-        ]
-        # An empty list says nothing of dtype or trailing shape.
-        filled = {i: array for i, array in enumerate(arrays) if array.shape != (0,)}
-        first = next(iter(filled.values()), np.zeros(0, np.int32))
-        for i, array in enumerate(arrays):
-            alike = (array.ndim, array.shape[1:]) == (first.ndim, first.shape[1:])
-            if not alike and (i in filled or first.ndim == 0):
-                raise ValueError(
-                    "buckets needs examples that differ only in length (axis 0), but "
-                    f"examples[{i}]{name} is {describe(array)} and another is {describe(first)}."
-                )
-        self.is_sequence = first.ndim > 0
-        self.values = np.concatenate([np.atleast_1d(a) for a in filled.values()] or [first])
-        self.lengths = np.array([len(a) if a.ndim else 0 for a in arrays], np.int32)
+    The `items` of nested sequences are a field in their turn.
+    """
+
+    def __init__(self, name: Callable[[int], str], parts: Sequence) -> None:
+        def item_name(index: int) -> str:
+            owner = int(np.searchsorted(self.starts, index, side="right")) - 1
+            return f"{name(owner)}[{index - self.starts[owner]}]"
+
+        items = None
+        try:
+            items, self.is_sequence = _end_to_end(name, parts)
+        except Unmet as unmet:
+            if unmet.kind is TypeError or not _may_be_nested(parts):
+                raise
+            self.is_sequence = True
+        counts = list(map(len, parts)) if self.is_sequence else [0] * len(parts)
+        self.lengths = np.array(counts, np.int32)
         self.starts = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
+        self.items: np.ndarray | _Field = (
+            _Field(item_name, list(itertools.chain.from_iterable(parts)))
+            if items is None
+            else items
+        )
 
-    def take(self, rows: np.ndarray, width: int) -> Padded | np.ndarray:
+    def extents(self) -> np.ndarray:
+        """[parts, levels]: the longest sequence at each level of each part."""
+        if not isinstance(self.items, _Field):
+            return self.lengths[:, None]
+        of_items = self.items.extents()
+        inner = np.zeros((len(self.lengths), of_items.shape[1]), np.int32)
+        np.maximum.at(inner, np.repeat(np.arange(len(inner)), self.lengths), of_items)
+        return np.column_stack([self.lengths, inner])
+
+    def take(self, rows: np.ndarray, widths: list[int]) -> list[np.ndarray]:
+        """The values of `rows`, padded to a width for each level, and then each level's lengths."""
+
+        def items(index: np.ndarray) -> list[np.ndarray]:
+            if isinstance(self.items, _Field):
+                return self.items.take(index, widths[1:])
+            return [self.items[index]]
+
+        def pad(part: np.ndarray) -> np.ndarray:
+            padded = np.zeros((*mask.shape, *part.shape[1:]), part.dtype)
+            padded[mask] = part
+            return padded
+
         if not self.is_sequence:
-            return self.values[rows]
-        shape = len(rows), width, *self.values.shape[1:]
-        padded = Padded(np.zeros(shape, self.values.dtype), self.lengths[rows])
-        mask = padded.mask
-        padded.values[mask] = self.values[(self.starts[rows, None] + np.arange(width))[mask]]
-        return padded
+            return items(rows)
+        lengths, positions = self.lengths[rows], np.arange(widths[0])
+        mask = lengths[:, None] > positions
+        values, *inner_lengths = map(pad, items((self.starts[rows, None] + positions)[mask]))
+        return [values, lengths, *inner_lengths]
 
 
-def _fields(examples: list) -> tuple[Any, list[_Field]]:
-    def is_list(part: Any) -> bool:
+def _end_to_end(name: Callable[[int], str], parts: Sequence) -> tuple[np.ndarray, bool]:
+    """The parts joined along axis 0, and whether they are sequences rather than numbers."""
+    arrays = [as_numbers(name(i), part) for i, part in enumerate(parts)]
+    # An empty list says nothing of dtype or trailing shape.
+    filled = {i: array for i, array in enumerate(arrays) if array.shape != (0,)}
+    first = next(iter(filled.values()), np.zeros(0, np.int32))
+    for i, array in enumerate(arrays):
+        alike = (array.ndim, array.shape[1:]) == (first.ndim, first.shape[1:])
+        if not alike and (i in filled or first.ndim == 0):
+            raise Unmet(
+                "examples that differ only in length (axis 0)",
+                f"{describe(array)} at {name(i)}, and {describe(first)} in another",
+            )
+    joined = np.concatenate([np.atleast_1d(array) for array in filled.values()] or [first])
+    # NumPy takes `[[], []]` for floats, which could not serve as ids.
+    if not joined.size and isinstance(parts[0], list):
+        joined = joined.astype(np.int32)
+    return joined, first.ndim > 0
+
+
+def _may_be_nested(parts: Sequence) -> bool:
+    """Arrays of unequal trailing shapes are more likely a slip, so some part must be a list."""
+    is_list = [isinstance(part, list) for part in parts]
+    return any(is_list) and all(
+        listed or np.ndim(part) > 1 for listed, part in zip(is_list, parts, strict=True)
+    )
+
+
+def _fields(examples: list) -> tuple[PyTreeDef, list[_Field]]:
+    def is_list(part: object) -> bool:
         return isinstance(part, list)
 
-    paths, structure = jax.tree.flatten_with_path(examples[0], is_list)
-    if not paths:
-        raise ValueError(f"buckets needs examples that hold numbers, but got {examples[0]!r}.")
+    def field(path: jax.tree_util.KeyPath, parts: Sequence) -> _Field:
+        name = jax.tree_util.keystr(path)
+        return _Field(lambda i: f"examples[{i}]{name}", parts)
+
+    pairs, structure = jax.tree.flatten_with_path(examples[0], is_list)
+    if not pairs:
+        raise Unmet("examples that hold numbers", repr(examples[0]))
     rows = []
     for i, example in enumerate(examples):
         parts, found = jax.tree.flatten(example, is_list)
         if found != structure:  # type: ignore[operator]
-            raise ValueError(
-                "buckets needs examples of one structure, whose sequences are lists or arrays, "
-                f"but examples[0] is {structure} and examples[{i}] is {found}."
+            raise Unmet(
+                "examples of one structure, whose sequences are lists or arrays",
+                f"{structure} at examples[0] and {found} at examples[{i}]",
             )
         rows.append(parts)
-    names = [jax.tree_util.keystr(path) for path, _ in paths]
-    return structure, list(map(_Field, names, zip(*rows, strict=True)))
+    return structure, list(map(field, (path for path, _ in pairs), zip(*rows, strict=True)))
 
 
 def _limits(lengths: np.ndarray, batch_size: int, shapes: int) -> np.ndarray:

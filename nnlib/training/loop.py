@@ -79,7 +79,7 @@ def fit(
     _check_arguments(batches, optimizer, seconds)
     placement = Local() if mesh is None else DataParallel(mesh)
     path = None if checkpoint is None else Path(checkpoint)
-    run = Run(model, loss, optimizer, state, as_key("fit", key), path, placement)
+    run = Run(model, loss, optimizer, state, as_key(key), path, placement)
     display = Progress(run.history, steps, shown=progress and placement.leads)
 
     with contextlib.closing(display), run.shield.listening():

@@ -1,17 +1,15 @@
 """Users' data as NumPy arrays."""
 
-from typing import Any
-
 import numpy as np
 
+from cells.checks import Unmet
 
-def as_numbers(caller: str, name: str, value: Any) -> np.ndarray:
+
+def as_numbers(name: str, value: object) -> np.ndarray:
     try:
         array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{caller} needs {name} to be rectangular: {error}") from None
+    except ValueError:
+        raise Unmet(f"{name} to be rectangular", f"{value!r:.60}") from None
     if array.dtype.kind in "OSUT":
-        raise TypeError(
-            f"{caller} needs {name} to hold numbers, such as token ids, but got {value!r:.60}."
-        )
+        raise Unmet(f"{name} to hold numbers, such as token ids", f"{value!r:.60}", TypeError)
     return array

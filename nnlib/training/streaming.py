@@ -1,21 +1,22 @@
 """Contiguous windows of one long sequence, as a pure function of the step."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import ArrayLike
 
-from cells.checks import check_count, describe, naming_errors
+from cells.checks import Unmet, check_count, describe, naming_errors
 from nnlib.training.numbers import as_numbers
+from nnlib.training.padded import Array
 
 
 class Window(NamedTuple):
     """A stretch of each stream. All three are [batch, length]."""
 
-    inputs: Any
-    targets: Any
-    reset: Any
+    inputs: Array
+    targets: Array
+    reset: Array
 
 
 class Streams:
@@ -49,11 +50,10 @@ def streams(tokens: ArrayLike | Sequence[int], batch_size: int, length: int) -> 
     """
     check_count("batch_size", batch_size)
     check_count("length", length)
-    array = as_numbers("streams", "tokens", tokens)
+    array = as_numbers("tokens", tokens)
     needed = batch_size * (length + 1)
     if array.ndim == 0 or len(array) < needed:
-        raise ValueError(
-            f"streams needs at least batch_size * (length + 1) = {needed} tokens along axis 0, "
-            f"but got {describe(array)}."
+        raise Unmet(
+            f"at least batch_size * (length + 1) = {needed} tokens along axis 0", describe(array)
         )
     return Streams(array, batch_size, length)

@@ -1,5 +1,6 @@
 import collections
 import itertools
+import pickle
 
 import jax
 import numpy as np
@@ -93,6 +94,50 @@ def test_sequences_of_vectors_keep_their_dtype():
     assert batch["x"].values[..., 1].tolist() == [[3, 3, 3], [1, 0, 0], [0, 0, 0]]
 
 
+def unnest(padded, depth):
+    """The lists that `padded` stands for, read by the lengths of each level alone."""
+    levels = list(itertools.accumulate(range(depth - 1), lambda p, _: p.inner, initial=padded))
+    assert not padded.values[~levels[-1].mask].any()
+
+    def read(index):
+        if len(index) > depth:
+            return padded.values[index].item()
+        return [read((*index, i)) for i in range(levels[len(index) - 1].lengths[index])]
+
+    return [read((row,)) for row in range(len(padded.lengths))]
+
+
+@pytest.mark.parametrize("depth", [2, 3])
+@given(data=st.data(), batch_size=st.integers(1, 4), shapes=st.integers(1, 3))
+def test_nested_sequences_come_back_whole(depth, data, batch_size, shapes):
+    nested = st.integers(1, 99)
+    for _ in range(depth):
+        nested = st.lists(nested, max_size=4)
+    # One number at least, to say how deep the lists go.
+    sentences = [*data.draw(st.lists(nested, max_size=12)), np.ones([1] * depth, int).tolist()]
+    batches = nn.buckets(
+        [(s, i) for i, s in enumerate(sentences)], batch_size, key=KEY, shapes=shapes
+    )
+
+    every = [*epoch(batches), *epoch(batches, 1)]
+    for letters, rows in every + [batch for _, batch in batches.once()]:
+        assert unnest(letters, depth) == [sentences[row] for row in rows]
+    assert len({letters.values.shape for letters, _ in every}) <= shapes
+
+
+@pytest.mark.parametrize("second, lengths", [([3], [2, 1]), ([3, 4], [2, 2])])
+def test_one_program_serves_nested_and_rectangular_examples(second, lengths):
+    @jax.jit
+    def read(letters):
+        values, words = letters
+        return words, letters._replace(values=-values).inner.lengths
+
+    [(_, letters)] = nn.buckets([[np.array([1, 2]), second], []], 2, key=KEY).once()
+    words, found = read(pickle.loads(pickle.dumps(letters)))
+    assert isinstance(letters, nn.Padded)
+    assert words.tolist() == [2, 0] and found.tolist() == [lengths, [0, 0]]
+
+
 @pytest.mark.parametrize(
     "call, error, message",
     [
@@ -102,7 +147,9 @@ def test_sequences_of_vectors_keep_their_dtype():
         (lambda: nn.buckets([], 2, key=KEY), ValueError, "at least one example"),
         (lambda: nn.buckets([["a"]], 2, key=KEY), TypeError, r"examples\[0\]"),
         (lambda: nn.buckets([[1]], 2, key=0), TypeError, "jax.random.key"),
-        (lambda: nn.buckets([[[1], [2, 3]]], 2, key=KEY), ValueError, "rectangular"),
+        (lambda: nn.buckets([[[1]], [[2, 3], 4]], 2, key=KEY), ValueError, r"examples\[1\]\[1\]"),
+        (lambda: nn.buckets([[[1], ["a", "b"]]], 2, key=KEY), TypeError, r"examples\[0\]\[1\]"),
+        (lambda: nn.buckets([np.ones((1, 2)), np.ones((1, 3))], 2, key=KEY), ValueError, "axis 0"),
         (lambda: nn.buckets([(1, 2), (1, 2, 3)], 2, key=KEY), ValueError, "lists or arrays"),
         (lambda: nn.buckets([[1], 2], 2, key=KEY), ValueError, r"examples\[1\]"),
     ],
