@@ -1,10 +1,12 @@
 """Batches, the training loop and checkpoints."""
 
-from nnlib.training.bucketing import Buckets, Padded, buckets
+from nnlib.training.bucketing import Buckets, buckets
 from nnlib.training.checkpoint import load, save
 from nnlib.training.history import History
 from nnlib.training.loop import FitResult, fit
+from nnlib.training.padded import Padded
 from nnlib.training.streaming import Streams, Window, streams
+from nnlib.training.summarising import summary
 
 __all__ = [
     "Buckets",
@@ -18,4 +20,5 @@ __all__ = [
     "load",
     "save",
     "streams",
+    "summary",
 ]
