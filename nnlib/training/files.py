@@ -1,12 +1,26 @@
-"""Replacing a file so that a crash or a full disk leaves the old one."""
+"""Replacing a file so that a crash, a full disk or another writer leaves a whole one."""
 
 import contextlib
 import glob
+import io
 import os
 import secrets
 import shutil
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from cells.checks import Unmet
+
+PathLike = str | os.PathLike[str]
+_BLOCK = 4 << 20
+
+
+def as_path(name: str, path: PathLike) -> Path:
+    """With `~` expanded, and absolute, so that changing folders later does not move it."""
+    if not isinstance(path, str | os.PathLike):
+        raise Unmet(f"{name} to be a file's path", f"{path!r:.60}", TypeError)
+    return Path(os.path.expanduser(path)).absolute()
 
 
 def check_writable(path: Path) -> None:
@@ -16,23 +30,54 @@ def check_writable(path: Path) -> None:
     tempfile.TemporaryFile(dir=folder).close()
 
 
-def replace(path: Path, data: bytes) -> None:
+@contextlib.contextmanager
+def locked(path: Path, purpose: str, *, timeout: float = -1) -> Iterator[bool]:
+    """Keep out other threads and processes that lock `path` for this purpose.
+
+    Yields False where no lock can be had, as in a read-only folder. Raises `TimeoutError` if
+    another holds it for `timeout` seconds. The system frees the lock of a killed process.
+    """
+    import filelock
+
+    path = path.resolve()
+    marker = path.with_name(f".{path.name}.{purpose}.lock")
+    lock = filelock.FileLock(marker)
+    try:
+        lock.acquire(timeout, poll_interval=0.005)
+    except filelock.Timeout:
+        raise
+    except OSError:
+        pass
+    try:
+        yield lock.is_locked
+    finally:
+        if lock.is_locked:
+            # Safe while it is held: a waiter that then locks the removed file sees so, and retries.
+            with contextlib.suppress(OSError):
+                marker.unlink()
+            lock.release()
+
+
+def replace(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    # A killed writer leaves its draft. Each has its own name, so that two writers never mix.
-    for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 16}.partial"):
-        draft.unlink(missing_ok=True)
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(8)}.partial")
-    try:
-        with draft.open("xb") as file:
-            if path.is_file():
-                shutil.copymode(path, draft)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with locked(path, "save") as alone:
+        if alone:  # Then any draft is that of a killed writer.
+            for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 16}.partial"):
+                with contextlib.suppress(OSError):
+                    draft.unlink()
+        # A name of its own, so that even writers without a lock never mix.
+        draft = path.with_name(f".{path.name}.{secrets.token_hex(8)}.partial")
+        try:
+            with draft.open("xb") as file:
+                if path.is_file():
+                    shutil.copymode(path, draft)
+                _write(file, chunks)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
     # Make the new name survive a power cut, on systems that can sync a folder.
     with contextlib.suppress(OSError):
         folder = os.open(path.parent, os.O_RDONLY)
@@ -40,3 +85,17 @@ def replace(path: Path, data: bytes) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _write(file: io.BufferedWriter, chunks: Iterable[bytes | memoryview]) -> None:
+    """Have the disk start on each block while the next is copied, so the sync has little left."""
+    started = written = 0
+    for chunk in chunks:
+        for start in range(0, len(chunk), _BLOCK):
+            written += file.write(chunk[start : start + _BLOCK])
+            if written - started >= _BLOCK and hasattr(os, "posix_fadvise"):
+                with contextlib.suppress(OSError):  # On Linux, this advice starts the writing.
+                    os.posix_fadvise(
+                        file.fileno(), started, written - started, os.POSIX_FADV_DONTNEED
+                    )
+                started = written

@@ -1,11 +1,11 @@
-"""Keeping Ctrl-C out of the moments when a run is in neither its old nor its new state."""
+"""Keeping Ctrl-C and SIGTERM out of the moments when a run is in neither its old nor new state."""
 
 import contextlib
 import signal
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from types import FrameType
 
 
 def is_interactive() -> bool:
@@ -13,37 +13,45 @@ def is_interactive() -> bool:
     return hasattr(sys, "ps1")
 
 
-class Shield:
-    """Inside `with shield:`, an interrupt waits for the end of the block. A second does not."""
+class DeferredInterrupts:
+    """Inside a `with` block of this, an interrupt waits for the block's end. A second does not."""
 
     def __init__(self) -> None:
-        self._up = self._waiting = self.broken = False
+        self._deferring = False
+        self._pending: BaseException | None = None
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self, *, sigterm: bool) -> Iterator[None]:
+        """With `sigterm`, that signal raises `SystemExit`, so that there is time to save."""
+        defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
         # Only the main thread gets signals, and a handler of the caller's own stays in place.
-        ours = (
-            threading.current_thread() is threading.main_thread()
-            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        )
-        if ours:
-            signal.signal(signal.SIGINT, self._handle)
+        ours = {
+            number: default
+            for number, default in defaults.items()
+            if threading.current_thread() is threading.main_thread()
+            and signal.getsignal(number) is default
+            and (sigterm or number != signal.SIGTERM)
+        }
+        for number in ours:
+            signal.signal(number, self._handle)
         try:
             yield
         finally:
-            if ours:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
+            for number in ours:
+                signal.signal(number, defaults[number])  # type: ignore[arg-type]
 
     def __enter__(self) -> None:
-        self._up = True
+        self._deferring = True
 
-    def __exit__(self, failure: Any, *_: Any) -> None:
-        self._up, self.broken = False, failure is not None
-        if self._waiting and not self.broken:
-            self._waiting = False
-            raise KeyboardInterrupt
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._deferring = False
+        pending, self._pending = self._pending, None
+        if pending and not failure:
+            raise pending
 
-    def _handle(self, *_: Any) -> None:
-        if self._waiting or not self._up:
-            raise KeyboardInterrupt
-        self._waiting = True
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        # Shells report a process that a signal ended with this status.
+        interrupt = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+        if self._pending or not self._deferring:
+            raise interrupt
+        self._pending = interrupt

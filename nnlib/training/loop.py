@@ -2,33 +2,43 @@
 
 import contextlib
 import dataclasses
-import os
+import warnings
 from collections.abc import Callable
+from numbers import Real
 from pathlib import Path
-from typing import Any
 
 import jax
 from jaxtyping import PRNGKeyArray, PyTree
 
-from cells.checks import check_count, naming_errors
+from cells.checks import Unmet, check_count, naming_errors
 from nnlib.training import files
+from nnlib.training.feeding import Batches, Exhausted, check_batches
+from nnlib.training.freezing import Frozen
 from nnlib.training.history import History
 from nnlib.training.interrupts import is_interactive
 from nnlib.training.keys import as_key
 from nnlib.training.placement import DataParallel, Local
 from nnlib.training.progress import Progress
-from nnlib.training.run import GROUP, Run
+from nnlib.training.run import GROUP, Run, Validate
+from nnlib.training.updating import Optimizer
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FitResult:
-    """A run after `step` steps, which are fewer than were asked for if it stopped early."""
+    """A run after `step` steps, which are fewer than were asked for if it stopped early.
+
+    `finished` is false if `seconds` or an interrupt paused it. With `patience`, `best` is the
+    model that validated best, after `best_step` steps; otherwise both are None.
+    """
 
     model: PyTree
     history: History
     state: PyTree
     optimizer_state: PyTree
     step: int
+    finished: bool
+    best: PyTree
+    best_step: int | None
 
     def __repr__(self) -> str:
         return f"FitResult({self.history})"
@@ -38,14 +48,17 @@ class FitResult:
 def fit(
     model: PyTree,
     loss: Callable,
-    batches: Callable[[int], PyTree],
-    optimizer: Any,
+    batches: Batches,
+    optimizer: Optimizer,
     *,
     key: PRNGKeyArray,
     steps: int,
     state: PyTree = None,
-    validate: Callable[[PyTree], Any] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    has_aux: bool = False,
+    frozen: Frozen = None,
+    validate: Validate | None = None,
+    patience: int | None = None,
+    checkpoint: files.PathLike | None = None,
     mesh: jax.sharding.Mesh | None = None,
     every: int | None = None,
     seconds: float | None = None,
@@ -53,21 +66,25 @@ def fit(
 ) -> FitResult:
     """Train a copy of `model` until it has taken `steps` steps in all.
 
-    Step `i` descends `loss(model, batches(i), jax.random.fold_in(key, i))`. With `state`, the loss
-    takes that too and returns `(number, new state)`. `optimizer` is from `nnlib.optim` or optax.
+    Step `i` descends `loss(model, batches(i), jax.random.fold_in(key, i))`. `batches` may also be
+    an iterable, which starts again when it ends. With `state`, the loss takes that too and returns
+    `(number, new state)`. With `has_aux`, it also returns a dict of figures, last. `frozen` names
+    the parts of the model that stay as they are. `optimizer` is from `nnlib.optim` or optax.
 
     After each `every` steps (by default a tenth of the run, at most 1,000) and at the end,
     `validate(model)` gives a number or a dict of numbers, and `checkpoint` is written. If that file
-    exists, the run resumes from it. `seconds` ends this call early. With `mesh`, axis 0 of each
-    batch is split among its devices.
+    exists, the run resumes from it. The run stops when the first of those numbers has not fallen
+    for `patience` validations. `seconds` ends this call early. With `mesh`, axis 0 of each batch
+    is split among its devices.
 
-    A loss or weight that is not finite raises `FloatingPointError` and leaves the checkpoint as it
-    was. An interrupt writes the checkpoint; then a notebook gets the result, and a script stops.
+    A loss, weight or state that is not finite raises `FloatingPointError` and leaves the checkpoint
+    as it was. Any other error writes the checkpoint first. So does an interrupt, after which a
+    notebook gets the result, and a script stops.
 
     >>> def loss(model, batch, key):
     ...     return (model["w"] - batch) ** 2
     >>> result = nn.fit(
-    ...     {"w": 0.0}, loss, lambda step: 3.0, nn.optim.sgd(0.25),
+    ...     {"w": jnp.zeros(())}, loss, lambda step: 3.0, nn.optim.sgd(0.25),
     ...     key=jax.random.key(0), steps=3, progress=False,
     ... )
     >>> result.history.loss, float(result.model["w"])
@@ -75,51 +92,126 @@ def fit(
     """
     check_count("steps", steps, least=0)
     every = min(max(steps // 10, 1), 1000) if every is None else every
-    check_count("every", every)
-    _check_arguments(batches, optimizer, seconds)
+    plan = _Plan(steps, every, seconds, validate, patience)
+    _check_arguments(loss, batches, optimizer, plan)
     placement = Local() if mesh is None else DataParallel(mesh)
-    path = None if checkpoint is None else Path(checkpoint)
-    run = Run(model, loss, optimizer, state, as_key(key), path, placement)
+    path = None if checkpoint is None else files.as_path("checkpoint", checkpoint)
+    run = Run(
+        model,
+        loss,
+        batches,
+        optimizer,
+        key=as_key(key),
+        state=state,
+        frozen=frozen,
+        has_aux=bool(has_aux),
+        path=path,
+        placement=placement,
+    )
     display = Progress(run.history, steps, shown=progress and placement.leads)
-
-    with contextlib.closing(display), run.shield.listening():
-        if run.step:
-            display.say(f"{'resuming from' if run.step < steps else 'finished in'} {path}")
-        if path is not None and run.step < steps:
-            placement.lead(lambda: files.check_writable(path))
+    listening = run.interrupts.listening(sigterm=path is not None and placement.alone)
+    with contextlib.closing(display), contextlib.closing(run), listening:
         try:
-            stopping = run.step >= steps
-            if stopping and not any(run.step in at for at in run.history.validation.values()):
-                run.settle(validate)
-            while not stopping:
-                pause = min(steps, (run.step // every + 1) * every)
-                run.advance(batches, min(GROUP, pause - run.step))
-                stopping = run.step == steps or run.is_older_than(seconds)
-                if run.step == pause or stopping:
-                    run.settle(validate)
-                    display.report()
-                display.advance()
+            finished = _train(run, plan, path, display)
         except KeyboardInterrupt:
-            # Other processes may be at other steps, so a run across processes cannot be saved.
-            if run.shield.broken or not placement.alone:
+            if not run.rescue():
                 raise
-            run.settle(None)
             display.say("interrupted")
             if not is_interactive():
                 raise
-    model, optimizer_state, state = placement.hand_back(run.trained)
-    return FitResult(model, run.history, state, optimizer_state, run.step)
+            finished = False
+        except BaseException as error:
+            try:
+                run.rescue()
+            except Exception as failure:  # The first error is the one to report.
+                if str(failure) != str(error):
+                    error.add_note(f"fit could not keep the last steps: {failure!r}")
+            raise
+    best, best_step = (run.best.model, run.best.step) if run.best else (None, None)
+    (model, optimizer_state, state), best = placement.hand_back((run.trained, best))
+    return FitResult(
+        model, run.history, state, optimizer_state, run.step, finished, best, best_step
+    )
 
 
-def _check_arguments(batches: Any, optimizer: Any, seconds: float | None) -> None:
-    if not callable(batches):
-        raise TypeError(
-            f"fit needs batches to be a function of the step, but got a {type(batches).__name__}. "
-            "Use nnlib.streams, nnlib.buckets, or lambda step: data[step % len(data)]."
-        )
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """When to validate, and when to stop."""
+
+    steps: int
+    every: int
+    seconds: float | None
+    validate: Validate | None
+    patience: int | None
+
+    def settle(self, run: Run) -> None:
+        run.settle(self.validate, keep_best=self.patience is not None)
+
+    def is_done(self, run: Run) -> bool:
+        return run.step >= self.steps or run.is_out_of(self.patience, self.every)
+
+    def owes_validation(self, run: Run) -> bool:
+        """Whether an earlier call stopped before validating, or validated and kept no best."""
+        if self.patience is not None and run.history.validation and not run.best:
+            return True
+        is_due = run.step >= self.steps or (run.step > 0 and run.step % self.every == 0)
+        return is_due and not any(run.step in at for at in run.history.validation.values())
+
+
+def _train(run: Run, plan: _Plan, path: Path | None, display: Progress) -> bool:
+    """Take the steps of one call. Returns whether the run is finished."""
+    if run.placement.poll(plan.owes_validation(run))[0]:
+        plan.settle(run)
+    if plan.is_done(run):
+        if run.step:
+            _warn(
+                f"fit took no step, because {path} holds a finished run of {run.step:,} steps. "
+                "Raise steps or patience to go on, or give another path to start a new run."
+            )
+        return True
+    if run.step:
+        display.say(f"resuming from {path}")
+    if path is not None:
+        run.placement.lead(lambda: files.check_writable(path))
+
+    settled, done, paused = run.step, False, False
+    while not (done or paused):
+        due = min(plan.steps, (run.step // plan.every + 1) * plan.every)
+        try:
+            run.advance(min(GROUP, due - run.step))
+        except Exhausted:
+            done = True
+        paused = run.is_older_than(plan.seconds)
+        if run.step > settled and (run.step == due or done or paused):
+            plan.settle(run)
+            display.report()
+            settled, done = run.step, done or plan.is_done(run)
+        display.advance()
+
+    if done and run.step < plan.steps:
+        if not plan.is_done(run):
+            _warn(f"fit stopped after {run.step:,} of {plan.steps:,} steps: batches ran out.")
+        elif run.best:
+            display.say(f"stopping, as {run.best.figure} was lowest at step {run.best.step:,}")
+    return done
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=5)  # The caller of fit.
+
+
+def _check_arguments(loss: Callable, batches: Batches, optimizer: Optimizer, plan: _Plan) -> None:
+    if not callable(loss):
+        raise Unmet("loss to be a function", f"{loss!r:.60}", TypeError)
+    check_batches(batches)
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"fit needs an optimizer such as nnlib.optim.adam(1e-3), but got {optimizer!r}."
-        )
-    if seconds is not None and not seconds > 0:
-        raise ValueError(f"fit needs seconds to be positive, but got {seconds!r}.")
+        raise Unmet("an optimizer such as nnlib.optim.adam(1e-3)", repr(optimizer), TypeError)
+    check_count("every", plan.every)
+    if plan.seconds is not None and not (isinstance(plan.seconds, Real) and plan.seconds > 0):
+        raise Unmet("seconds to be positive", repr(plan.seconds))
+    if plan.validate is not None and not callable(plan.validate):
+        raise Unmet("validate to be a function of the model", f"{plan.validate!r:.60}", TypeError)
+    if plan.patience is not None:
+        check_count("patience", plan.patience)
+        if plan.validate is None:
+            raise Unmet("validate= along with patience=", "no validate")

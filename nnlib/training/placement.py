@@ -2,15 +2,24 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from cells.checks import describe, is_key
-from nnlib.training.run_file import Trained
+from cells.checks import Unmet, describe, is_key
+
+Result = TypeVar("Result")
+
+
+class Trained(NamedTuple):
+    """All that a step changes."""
+
+    model: PyTree
+    optimizer: PyTree
+    state: PyTree
 
 
 class Local:
@@ -19,7 +28,7 @@ class Local:
     leads = True
     alone = True
 
-    def context(self) -> Any:
+    def context(self) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext()
 
     def put(self, trained: Trained) -> Trained:
@@ -48,7 +57,7 @@ class Local:
         """The number that each process gave."""
         return [number]
 
-    def together(self, action: Callable[[], Any]) -> Any:
+    def together(self, action: Callable[[], Result]) -> Result:
         """Run `action` in each process. If it fails in one, raise in all, so that none hangs."""
         try:
             result = action()
@@ -65,7 +74,7 @@ class DataParallel(Local):
 
     def __init__(self, mesh: Mesh) -> None:
         if not isinstance(mesh, Mesh):
-            raise TypeError(f"fit needs mesh to be a jax.sharding.Mesh, but got {mesh!r}.")
+            raise Unmet("mesh to be a jax.sharding.Mesh", repr(mesh), TypeError)
         # With automatic axes, a loss written for one device needs no sharding annotations.
         self.mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
         self.callers_mesh = mesh
@@ -75,7 +84,7 @@ class DataParallel(Local):
         self.leads = jax.process_index() == self.processes[0]
         self.alone = len(self.processes) == 1
 
-    def context(self) -> Any:
+    def context(self) -> contextlib.AbstractContextManager:
         return jax.set_mesh(self.mesh)
 
     def put(self, trained: Trained) -> Trained:
@@ -85,11 +94,11 @@ class DataParallel(Local):
         return jax.tree.map(lambda leaf: self._put(leaf, self.whole), tree)
 
     def split(self, batch: PyTree) -> PyTree:
-        def put(path: Any, leaf: Any) -> jax.Array:
+        def put(path: jax.tree_util.KeyPath, leaf: PyTree) -> jax.Array:
             if np.ndim(leaf) and not self._divides(leaf):
-                raise ValueError(
-                    f"fit needs axis 0 of a batch to divide among the mesh's {self.mesh.size} "
-                    f"devices, but batch{jax.tree_util.keystr(path)} is {describe(leaf)}."
+                raise Unmet(
+                    f"axis 0 of a batch to divide among the mesh's {self.mesh.size} devices",
+                    f"{describe(leaf)} at batch{jax.tree_util.keystr(path)}",
                 )
             return self._put(leaf, self.rows if np.ndim(leaf) else self.whole)
 
@@ -107,8 +116,14 @@ class DataParallel(Local):
         """Under `jax.set_mesh`, the caller's code accepts arrays on that mesh only."""
         if jax.sharding.get_abstract_mesh() != self.callers_mesh.abstract_mesh:
             return tree
-        shardings = jax.tree.map(lambda x: NamedSharding(self.callers_mesh, x.sharding.spec), tree)
-        return jax.device_put(tree, shardings)
+
+        def move(leaf: PyTree) -> PyTree:
+            if not isinstance(leaf, jax.Array):
+                return leaf
+            spec = leaf.sharding.spec  # type: ignore[attr-defined]
+            return jax.device_put(leaf, NamedSharding(self.callers_mesh, spec))
+
+        return jax.tree.map(move, tree)
 
     def poll(self, number: int) -> list[int]:
         if self.alone:
@@ -121,14 +136,14 @@ class DataParallel(Local):
         owners = (device.process_index for device in self.mesh.devices.flat)
         return [number for _, number in sorted(set(zip(owners, numbers, strict=True)))]
 
-    def _divides(self, leaf: Any) -> bool:
+    def _divides(self, leaf: PyTree) -> bool:
         return np.ndim(leaf) > 0 and np.shape(leaf)[0] % self.mesh.size == 0
 
     def _shardings(self, trained: Trained) -> Trained:
         state = jax.tree.map(lambda x: self.rows if self._divides(x) else self.whole, trained.state)
         return jax.tree.map(lambda _: self.whole, trained)._replace(state=state)
 
-    def _put(self, leaf: Any, sharding: NamedSharding) -> jax.Array:
+    def _put(self, leaf: PyTree, sharding: NamedSharding) -> jax.Array:
         if self.alone or not getattr(leaf, "is_fully_addressable", True):
             return jax.device_put(leaf, sharding)
         # Across processes device_put would compare their copies, and so wait at every step.

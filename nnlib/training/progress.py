@@ -24,11 +24,12 @@ class Progress:
             self._bar.update(len(loss) - self._bar.n)
 
     def report(self) -> None:
-        """The mean loss since the last report, and the validation figures of this step."""
+        """The training figures' means since the last report, and this step's validation."""
         history, step = self._history, len(self._history.loss)
-        figures = [(name, at[step]) for name, at in history.validation.items() if step in at]
-        if step > self._reported:
-            figures.insert(0, ("training loss", statistics.fmean(history.loss[self._reported :])))
+        each_step = [("loss", history.loss), *history.aux.items()]
+        since = [(f"training {name}", values[self._reported :]) for name, values in each_step]
+        figures = [(name, sum(values) / len(values)) for name, values in since if values]
+        figures += [(name, at[step]) for name, at in history.validation.items() if step in at]
         self._reported = step
         self.say(
             "".join(f"{name} {value:.5g}, " for name, value in figures) + f"{history.seconds:.0f} s"

@@ -1,26 +1,33 @@
 """A run in progress: its arrays, its history and its checkpoint."""
 
-import collections
 import math
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from cells.checks import describe
+from cells.checks import Unmet, outline
+from nnlib.training import early_stopping, paths
+from nnlib.training.early_stopping import Best
+from nnlib.training.feeding import Batches, Feed
+from nnlib.training.finite import FiniteCheck
+from nnlib.training.freezing import Frozen, Partition
 from nnlib.training.history import History
-from nnlib.training.interrupts import Shield
-from nnlib.training.placement import Local
-from nnlib.training.run_file import Trained, read_run, write_run
-from nnlib.training.step import copy, count_faults, make_step
+from nnlib.training.interrupts import DeferredInterrupts
+from nnlib.training.optimizer_kind import optimizer_kind
+from nnlib.training.placement import Local, Trained
+from nnlib.training.run_file import RunFile, Saved
+from nnlib.training.step import Carry, Figures, copy, make_step
+from nnlib.training.updating import Optimizer
 
 # Losses are fetched this many at a time, and only once the device has as many more steps queued.
 GROUP = 8
+
+Validate = Callable[[PyTree], object]
 
 
 class Run:
@@ -30,117 +37,192 @@ class Run:
         self,
         model: PyTree,
         loss: Callable,
-        optimizer: Any,
-        state: PyTree,
+        batches: Batches,
+        optimizer: Optimizer,
+        *,
         key: PRNGKeyArray,
+        state: PyTree,
+        frozen: Frozen,
+        has_aux: bool,
         path: Path | None,
         placement: Local,
     ) -> None:
-        self.key, self.path, self.placement, self.shield = key, path, placement, Shield()
-        self.began = time.monotonic()
-        model, state = jax.tree.map_with_path(_as_array, {"model": model, "state": state}).values()
-        trained = Trained(model, jax.jit(optimizer.init)(model), state)
-        trained, self.history = placement.together(lambda: self._resume(trained))
-        self.step = self.saved_step = len(self.history.loss)
-        self.earlier_seconds = self.history.seconds
-        if len(set(found := placement.poll(self.step))) > 1:
-            raise ValueError(
-                f"fit needs all processes to see the same file at {path}, "
-                f"but they would resume from steps {found}."
-            )
+        self.placement, self.interrupts = placement, DeferredInterrupts()
+        self._began = time.monotonic()
+        self._partition = Partition(model, frozen)
+        self._train_step = make_step(loss, optimizer, self._partition, placement, has_aux=has_aux)
+        self._file = None if path is None else RunFile(path, key, optimizer_kind(optimizer))
+
+        trainable, arrays = self._partition.split(model)
+        trainable, arrays = _as_arrays("model", (trainable, arrays))
+        state = _as_arrays("state", state)
+        fresh = Trained(trainable, jax.jit(optimizer.init)(trainable), state)
+        self._finite = FiniteCheck(fresh)
+        saved = self._resume(fresh._replace(model=self._partition.join(trainable, arrays)))
+        self.history, self.best = saved.history, saved.best
+        self._feed = Feed(batches, path, saved.bookmark)
+        self._earlier_seconds = self.history.seconds
+        self._unread: list[Figures] = []
+        self._saved_step, self._best_is_saved, self._claimed = self.step, True, False
+
+        trainable, arrays = self._partition.split(saved.trained.model)
         with placement.context():
-            self.trained = copy(placement.put(trained))
-            self.faults = int(count_faults(self.trained))
-            recent = np.zeros(GROUP, jax.dtypes.canonicalize_dtype(float))
-            *self.counters, self.device_key = placement.replicate(
-                (np.int32(self.step), recent, key)
+            step, self._frozen, self._key = copy(
+                placement.replicate((np.int32(self.step), arrays, key))
             )
-        self.train_step = make_step(loss, optimizer, placement)
-        self.unread: collections.deque[tuple[int, jax.Array]] = collections.deque()
+            trained = copy(placement.put(saved.trained._replace(model=trainable)))
+            self._carry = Carry.of(step, trained)
+            if self.best:
+                parts = placement.replicate(self._partition.split(self.best.model))
+                self.best = self.best._replace(model=self._partition.join(*parts))
 
-    def advance(self, batches: Callable[[int], PyTree], count: int) -> None:
-        """Queue `count` steps, and read the losses of the group before."""
+    @property
+    def step(self) -> int:
+        return len(self.history.loss) + len(self._unread)
+
+    @property
+    def trained(self) -> Trained:
+        """With the whole model. The next step overwrites these arrays."""
+        trained = self._carry.trained
+        return trained._replace(model=self._partition.join(trained.model, self._frozen))
+
+    def advance(self, count: int) -> None:
+        """Queue `count` steps, and read the figures of those before."""
         for _ in range(count):
-            batch = batches(self.step)
-            with self.shield, self.placement.context():
-                self.trained, *self.counters = self.train_step(
-                    self.trained, *self.counters, self.placement.split(batch), self.device_key
+            batch = self._feed(self.step)
+            # Only now, so that the processes that a loader forks at its start inherit no lock.
+            self._claim()
+            with self.interrupts, self.placement.context():
+                self._carry, figures = self._train_step(
+                    self._carry, self._frozen, self.placement.split(batch), self._key
                 )
-                self.step += 1
-        self._read_losses(leave=1)
+                self._unread.append(figures)
+        self._read_figures(leave=count)
 
-    def settle(self, validate: Callable[[PyTree], Any] | None) -> None:
-        """Wait for the device, check the weights, validate, and write the checkpoint."""
-        self._read_losses(leave=0)
-        with self.placement.context():
-            if int(count_faults(self.trained)) > self.faults:
-                raise self._diverged(
-                    f"The weights or states after step {self.step - 1} are not finite"
-                )
-            # The caller may keep the model it validates, so later steps must not overwrite it.
-            model = copy(self.trained.model) if validate else None
+    def settle(self, validate: Validate | None, *, keep_best: bool) -> None:
+        """Wait for the device, check the arrays, validate, and write the checkpoint."""
+        self._check()
         try:
+            if self._file:
+                self._feed.mark()
             if validate:
-                for name, value in _figures(validate(self.placement.hand_back(model))).items():
-                    self.history.validation.setdefault(name, {})[self.step] = value
+                self._validate(validate, keep_best)
         finally:  # A fault in validation should not cost the training.
-            self.history.seconds = self.earlier_seconds + time.monotonic() - self.began
             self._save()
+
+    def rescue(self) -> bool:
+        """After an error, keep the finished steps. Returns False if they are beyond reach."""
+        # Other processes may be at other steps. A second interrupt may have split a step in two.
+        if not self.placement.alone or any(x.is_deleted() for x in jax.tree.leaves(self._carry)):
+            return False
+        if int(self._carry.step) != self.step:
+            return False
+        self._check()
+        self._save()
+        return True
+
+    def close(self) -> None:
+        if self._file:
+            self._file.release()
 
     def is_older_than(self, seconds: float | None) -> bool:
         if seconds is None:
             return False
-        return any(self.placement.poll(time.monotonic() - self.began >= seconds))
+        return any(self.placement.poll(time.monotonic() - self._began >= seconds))
 
-    def _resume(self, fresh: Trained) -> tuple[Trained, History]:
-        if self.path is not None and self.path.exists():
-            return read_run(self.path, fresh, self.key)
-        return fresh, History()
+    def is_out_of(self, patience: int | None, every: int) -> bool:
+        if patience is None:
+            return False
+        waited = early_stopping.validations_since(self.history, self.best, every)
+        return self.placement.poll(waited)[0] >= patience
 
-    def _read_losses(self, *, leave: int) -> None:
-        self.unread.append((self.step, self.counters[1]))
-        while len(self.unread) > leave:
-            step, recent = self.unread[0]
-            values = np.asarray(recent).tolist()
-            for value in values[GROUP - (step - len(self.history.loss)) :]:
-                if not math.isfinite(value):
-                    raise self._diverged(f"The loss at step {len(self.history.loss)} is {value}")
-                self.history.loss.append(value)
-            self.unread.popleft()
+    def _resume(self, fresh: Trained) -> Saved:
+        file, saved = self._file, None
+        if file:
+            self.placement.lead(file.check_unused)
+            saved = self.placement.together(lambda: file.read(fresh))
+            if len(set(found := self.placement.poll(len(saved.history.loss) if saved else 0))) > 1:
+                needed = f"all processes to see the same file at {file.path}"
+                raise Unmet(needed, f"files that would resume from steps {found}")
+        return saved or Saved(fresh, History())
+
+    def _claim(self) -> None:
+        if self._file and not self._claimed:
+            self.placement.lead(self._file.claim)
+            self._claimed = True
+
+    def _read_figures(self, *, leave: int) -> None:
+        for loss, aux in jax.device_get(self._unread[: len(self._unread) - leave]):
+            if not math.isfinite(loss):
+                raise self._diverged(f"The loss at step {len(self.history.loss)} is {loss}")
+            with self.interrupts:
+                self.history.record(loss, aux)
+                del self._unread[0]
+
+    def _check(self) -> None:
+        self._read_figures(leave=0)
+        with self.placement.context():
+            if name := self._finite.first_fault(self._carry.trained):
+                raise self._diverged(f"{name[1:]} is not finite after step {self.step - 1}")
+
+    def _validate(self, validate: Validate, keep_best: bool) -> None:
+        with self.placement.context():
+            # The caller may keep the model it validates, so later steps must not overwrite it.
+            model = self._partition.join(copy(self._carry.trained.model), self._frozen)
+        # validate may also change the containers that it is given.
+        result = validate(self.placement.hand_back(jax.tree.map(lambda leaf: leaf, model)))
+        figures = _as_figures(result)
+        if keep_best:
+            early_stopping.check_figures(validate, result)
+        with self.interrupts:
+            for name, value in figures.items():
+                self.history.validation.setdefault(name, {})[self.step] = value
+            # A best model in the checkpoint stays the best, even if this call has no patience.
+            if figures and (keep_best or self.best):
+                first = next(iter(figures))
+                if early_stopping.is_better(self.history, first, self.step, self.best):
+                    self.best, self._best_is_saved = Best(model, first, self.step), False
 
     def _save(self) -> None:
-        path, placement = self.path, self.placement
-        if path is not None and self.step > self.saved_step:
+        file, placement = self._file, self.placement
+        self.history.seconds = self._earlier_seconds + time.monotonic() - self._began
+        if file and placement.poll(self.step > self._saved_step or not self._best_is_saved)[0]:
+            self._claim()
             with placement.context():
-                whole = placement.gather(self.trained)
-            placement.lead(lambda: write_run(path, whole, self.key, self.history))
-            self.saved_step = self.step
+                saved = Saved(
+                    placement.gather(self.trained), self.history, self.best, self._feed.bookmark
+                )
+            placement.lead(lambda: file.write(saved))
+            self._saved_step, self._best_is_saved = self.step, True
 
     def _diverged(self, what: str) -> FloatingPointError:
-        kept = f" {self.path} still holds the first {self.saved_step} steps."
+        kept = ""
+        if self._file and self._saved_step:
+            kept = f" {self._file.path} still holds the first {self._saved_step} steps."
         hint = "Besides divergence, an id, label or length that is out of range gives NaN."
-        return FloatingPointError(f"{what}.{kept if self.saved_step else ''} {hint}")
+        return FloatingPointError(f"{what}.{kept} {hint}")
 
 
-def _as_array(path: Any, leaf: Any) -> Any:
-    """Without a weak type, which the first step would drop, and so compile a second time."""
-    name = jax.tree_util.keystr(path, simple=True, separator="/")
-    if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
-        raise TypeError(f"fit needs arrays and numbers as leaves, but {name} is {leaf!r:.60}.")
-    aval = jax.typeof(leaf)
-    if path[0].key == "model" and not jnp.issubdtype(aval.dtype, jnp.inexact):
-        raise TypeError(f"fit needs a model of floating arrays, but {name} is {describe(leaf)}.")
-    return jnp.asarray(leaf, aval.dtype) if aval.weak_type else leaf
+def _as_arrays(name: str, tree: PyTree) -> PyTree:
+    """In the dtypes that a step gives them, so that it compiles once and a checkpoint matches."""
+
+    def as_array(path: str, leaf: PyTree) -> PyTree:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
+            raise Unmet("arrays and numbers as leaves", f"{leaf!r:.60} at {path}", TypeError)
+        aval = jax.typeof(leaf)
+        changes = aval.weak_type or getattr(leaf, "dtype", None) != aval.dtype
+        return jnp.asarray(leaf, aval.dtype) if changes else leaf
+
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, map(as_array, paths.leaf_paths(tree, name), leaves))
 
 
-def _figures(result: Any) -> dict[str, float]:
+def _as_figures(result: PyTree) -> dict[str, float]:
     if result is None:
         return {}
     figures = result if isinstance(result, Mapping) else {"validation": result}
     try:
         return {str(name): float(value) for name, value in figures.items()}
     except (TypeError, ValueError):
-        raise TypeError(
-            "fit needs validate to return a number or a dict of numbers, "
-            f"but it returned {jax.tree.map(describe, result)}."
-        ) from None
+        needed = "validate to return a number or a dict of numbers"
+        raise Unmet(needed, outline(result), TypeError) from None

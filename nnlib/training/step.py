@@ -1,62 +1,73 @@
-"""The compiled parts of a run."""
+"""The compiled step of a run."""
 
-import contextlib
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from cells.checks import outline
+from cells.checks import Unmet, outline
 from nnlib.optim import apply_updates, value_and_grad
-from nnlib.pointwise import Scatter, dense
-from nnlib.training.placement import Local
-from nnlib.training.run_file import Trained
+from nnlib.training.freezing import Partition
+from nnlib.training.placement import Local, Trained
+from nnlib.training.updating import Optimizer, update
 
 
-def make_step(loss: Callable, optimizer: Any, placement: Local) -> Callable:
-    """Compile `(trained, step, recent, batch, key) -> (trained, step + 1, recent)`.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Carry:
+    """What one step hands the next. It is flat, so that no layer is rebuilt between them.
 
-    `trained` is updated in place. The step's number and the `recent` losses, newest last, stay on
-    the device, so that a step sends it only the batch and fetches nothing.
+    The step's number stays on the device, so that a step sends it only the batch.
     """
 
-    def objective(model: PyTree, batch: PyTree, key: PRNGKeyArray, state: PyTree) -> tuple:
-        if state is None:
-            return _scalar(loss(model, batch, key)), None
-        result = loss(model, batch, key, state)
-        if not isinstance(result, tuple) or len(result) != 2:
-            raise TypeError(
-                "With state=, fit needs loss to return (number, new state), "
-                f"but it returned {outline(result)}."
-            )
-        if jax.tree.map(jnp.shape, result[1]) != jax.tree.map(jnp.shape, state):
-            raise ValueError(
-                "fit needs loss to return a state of the structure and shapes that it got, "
-                f"{outline(state)}, but it returned {outline(result[1])}."
-            )
-        return _scalar(result[0]), result[1]
+    step: Array
+    leaves: list[Array]
+    structure: PyTreeDef = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, step: Array, trained: Trained) -> Self:
+        return cls(step, *jax.tree.flatten(trained))
+
+    @property
+    def trained(self) -> Trained:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+
+class Figures(NamedTuple):
+    """What a step measured."""
+
+    loss: Array
+    aux: dict[str, Array]
+
+
+def make_step(
+    loss: Callable, optimizer: Optimizer, partition: Partition, placement: Local, *, has_aux: bool
+) -> Callable[[Carry, list[Array], PyTree, PRNGKeyArray], tuple[Carry, Figures]]:
+    """Compile `(carry, frozen arrays, batch, key) -> (carry, figures)`, which works in place."""
 
     def train_step(
-        trained: Trained, step: Array, recent: Array, batch: PyTree, key: Array
-    ) -> tuple:
-        model, moments, state = trained
-        key = jax.random.fold_in(key, step)
-        (value, state), gradient = value_and_grad(objective, has_aux=True)(model, batch, key, state)
-        updates, moments = _update(optimizer, gradient, moments, model)
-        trained = placement.constrain(Trained(apply_updates(model, updates), moments, state))
-        return trained, step + 1, jnp.append(recent[1:], value.astype(recent.dtype))
+        carry: Carry, frozen: list[Array], batch: PyTree, key: PRNGKeyArray
+    ) -> tuple[Carry, Figures]:
+        model, moments, state = carry.trained
+        batch = jax.tree.map(jnp.asarray, batch)  # As jit does, unless it is disabled.
+        arguments = batch, jax.random.fold_in(key, carry.step), *(() if state is None else [state])
+
+        def objective(model: PyTree) -> tuple[Array, tuple[PyTree, dict[str, Array]]]:
+            return _unpack(loss(partition.join(model, frozen), *arguments), state, has_aux)
+
+        (value, (new_state, aux)), gradient = value_and_grad(objective, has_aux=True)(model)
+        updates, moments = update(
+            optimizer, gradient, moments, model, value, lambda model: objective(model)[0]
+        )
+        trained = placement.constrain(Trained(apply_updates(model, updates), moments, new_state))
+        return Carry.of(carry.step + 1, trained), Figures(value, aux)
 
     return jax.jit(train_step, donate_argnums=0)
-
-
-def _update(optimizer: Any, gradient: PyTree, moments: PyTree, model: PyTree) -> tuple:
-    """Some of optax cannot take a sparse gradient, and says so only by raising as it is traced."""
-    if any(isinstance(leaf, Scatter) for leaf in jax.tree.leaves(gradient)):
-        with contextlib.suppress(AttributeError, TypeError, ValueError):
-            return optimizer.update(gradient, moments, model)
-    return optimizer.update(dense(gradient), moments, model)
 
 
 @jax.jit
@@ -65,19 +76,25 @@ def copy(tree: PyTree) -> PyTree:
     return jax.tree.map(jnp.copy, tree)
 
 
-@jax.jit
-def count_faults(trained: Trained) -> Array:
-    """Weights that are not finite, and NaNs elsewhere (infinity is a fair "best so far")."""
+def _unpack(
+    result: PyTree, state: PyTree, has_aux: bool
+) -> tuple[Array, tuple[PyTree, dict[str, Array]]]:
+    """What the loss returned, checked, as `(number, (new state, figures))`."""
+    names = ["number", *["new state"] * (state is not None), *["dict of figures"] * has_aux]
+    parts = result if len(names) > 1 else (result,)
+    if not (isinstance(parts, tuple) and len(parts) == len(names) and _is_scalar(parts[0])):
+        form = f"({', '.join(names)})" if len(names) > 1 else "one number"
+        hint = "" if has_aux or not isinstance(result, tuple) else " (or has_aux=True for figures)"
+        raise Unmet(f"loss to return {form}{hint}", outline(result), TypeError)
+    new_state, aux = None if state is None else parts[1], parts[-1] if has_aux else {}
+    if jax.tree.map(jnp.shape, new_state) != jax.tree.map(jnp.shape, state):
+        needed = f"loss to return a state of the structure and shapes it got, {outline(state)}"
+        raise Unmet(needed, outline(new_state))
+    if not (isinstance(aux, Mapping) and all(map(_is_scalar, aux.values()))):
+        raise Unmet("the loss's figures to be a dict of numbers", outline(aux), TypeError)
+    return jnp.asarray(parts[0]), (new_state, {str(k): jnp.asarray(v) for k, v in aux.items()})
 
-    def floats(tree: PyTree) -> list[Array]:
-        return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
 
-    faults = [~jnp.isfinite(leaf) for leaf in floats(trained.model)]
-    faults += [jnp.isnan(leaf) for leaf in floats((trained.optimizer, trained.state))]
-    return jnp.asarray(sum(fault.sum() for fault in faults))
-
-
-def _scalar(value: Any) -> Array:
-    if not isinstance(value, jax.Array | float) or jnp.ndim(value):
-        raise TypeError(f"fit needs loss to return one number, but it returned {outline(value)}.")
-    return jnp.asarray(value)
+def _is_scalar(value: object) -> bool:
+    numbers = jax.Array, np.ndarray, np.generic, int, float
+    return isinstance(value, numbers) and not jnp.ndim(value) and not jnp.iscomplexobj(value)

@@ -18,6 +18,16 @@ def test_the_plot_shows_the_figures_and_takes_names_as_text(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_figure_that_began_late_is_plotted_from_there(tmp_path):
+    pytest.importorskip("matplotlib")
+    history = nn.History()
+    for step in range(100):
+        history.record(1.0, {"accuracy": 0.5} if step >= 50 else {})
+    _, panel = history.plot(tmp_path / "plot.png").figure.axes
+    assert panel.get_title() == "training accuracy"
+    np.testing.assert_array_equal(panel.lines[1].get_ydata(), [np.nan] * 50 + [0.5] * 49)
+
+
 def test_the_repr_is_short():
     history = nn.History([0.5] * 5000, {"accuracy": {10: 0.1, 5000: 0.9}}, 2.0)
     assert repr(history) == "History(5,000 steps in 2.0 s, loss 0.5, accuracy 0.9)"

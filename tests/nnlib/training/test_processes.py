@@ -57,13 +57,18 @@ def assert_matches(result, alone, rtol):
     np.testing.assert_allclose(result.history.loss, alone.history.loss, rtol=rtol)
 
 
+def finished(path):
+    with pytest.warns(UserWarning, match="finished run"):
+        return fit(checkpoint=path, batches=pytest.fail)
+
+
 def test_a_killed_run_resumes_to_the_same_bits(alone, tmp_path):
     path = tmp_path / "run"
     # A save syncs its draft, renames it, and syncs the folder.
     for function, call, saved in [("fsync", 3, 4), ("replace", 2, 8)]:
         finish(start("die_at", function, call, path), status=-signal.SIGKILL)
         assert nn.load(path, 0, under="step") == saved
-        assert len(os.listdir(tmp_path)) == 2
+        assert len(list(tmp_path.glob(".*.partial"))) == 1
     assert_matches(fit(checkpoint=path), alone, rtol=0)
     assert os.listdir(tmp_path) == ["run"]
 
@@ -73,12 +78,13 @@ def test_four_devices_match_one_and_only_sum_gradients(alone, tmp_path):
     [report] = finish(start("four_devices", tmp_path, XLA_FLAGS=flags))
 
     # Sums are taken in another order.
-    assert_matches(fit(checkpoint=tmp_path / "run", batches=pytest.fail), alone, rtol=1e-4)
+    assert_matches(finished(tmp_path / "run"), alone, rtol=1e-4)
     assert report["rows"] == [2, 2]
-    assert "4 devices, but batch['x'] is float64[6]" in report["error"]
+    assert report["kept"] == [8, 4, True]
+    assert "4 devices, but got float64[6] at batch['x']" in report["error"]
 
     programs = [file.read_text() for file in tmp_path.glob("hlo/*after_optimizations.txt")]
-    assert len(programs) == 2  # One for each call of fit.
+    assert len(programs) == 4  # One for each call of fit.
     for program in programs:
         assert not re.search("all-gather|all-to-all|collective-permute|reduce-scatter", program)
         results = "".join(re.findall(r"= (.*) all-reduce\(", program))
@@ -91,9 +97,10 @@ def test_two_processes_match_one_and_only_the_first_writes(alone, tmp_path):
         port = free.getsockname()[1]
     first, second = finish(*(start("one_of_two", process, port, tmp_path) for process in (0, 1)))
 
-    assert_matches(fit(checkpoint=tmp_path / "run", batches=pytest.fail), alone, rtol=1e-4)
+    assert_matches(finished(tmp_path / "run"), alone, rtol=1e-4)
     assert first["loss"] == second["loss"]
     assert first["paused"] == second["paused"] == 4
+    assert first["kept"] == second["kept"] == [8, 4, True]
     assert (first["writes"], second["writes"]) == (3, 0)
     assert first["errors"] == ["FileExistsError", "ValueError"]
     assert second["errors"] == ["RuntimeError", "ValueError"]

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import nnlib as nn
 
@@ -93,3 +94,17 @@ def test_a_run_of_two_steps_resumes(tmp_path):
     assert result.history.loss == [16, 4, 0, 1]
     assert result.history.validation == {"weight": {1: 2, 2: 4, 3: 5, 4: 5}}
     assert result.state == 4
+
+
+def test_without_like_each_container_is_a_dict():
+    loaded = nn.load(FOLDER / "values.safetensors")
+    assert loaded["numbers"] == {"0": True, "1": 10**30, "2": 0.1, "3": -np.inf, "4": 1 - 2j}
+    assert loaded["a/b~"] == values()["a/b~"]
+    assert nn.load(FOLDER / "run.safetensors", under="model") == {"w": 4}
+
+
+def test_damage_is_still_found(tmp_path):
+    data = (FOLDER / "values.safetensors").read_bytes()
+    (tmp_path / "file").write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(ValueError, match="checksum"):
+        nn.load(tmp_path / "file", values())

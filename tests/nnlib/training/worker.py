@@ -53,6 +53,20 @@ def fit(**changes):
     return nn.fit(**arguments | changes)
 
 
+def stop_early(mesh, path):
+    """Resume a run with a best model, a frozen leaf and figures, until its patience ends."""
+
+    def with_figures(*arguments):
+        value, state = loss(*arguments)
+        return value, state, {"twice": 2 * value}
+
+    settings = {"loss": with_figures, "has_aux": True, "frozen": "input", "patience": 1}
+    settings |= {"mesh": mesh, "checkpoint": path, "validate": lambda model: 1.0}
+    first, result = fit(steps=4, **settings), fit(**settings)
+    same = jax.tree.all(jax.tree.map(np.array_equal, result.best, first.model))
+    return [result.step, result.best_step, same]
+
+
 def die_at(function, call, path):
     """SIGKILL this process at a system call of a save, or half way through its write."""
     original, calls = getattr(os, function), []
@@ -77,6 +91,8 @@ def four_devices(folder):
         result = fit(mesh=mesh, checkpoint=f"{folder}/run", validate=lambda m: m["bias"].sum())
     state = nn.load(f"{folder}/run", result.state, under="state")
     report = {"rows": [s["h"].addressable_shards[0].data.shape[0] for s in (result.state, state)]}
+    with jax.set_mesh(mesh):
+        report["kept"] = stop_early(mesh, f"{folder}/early")
     try:
         fit(mesh=mesh, batches=lambda step: {"x": np.zeros(6)})
     except ValueError as error:
@@ -105,6 +121,7 @@ def one_of_two(process, port, folder):
     paused = fit(mesh=mesh, checkpoint=path, seconds=1e-9 if process == "1" else 1e9)
     result = fit(mesh=mesh, checkpoint=path, validate=lambda model: model["bias"].sum())
     report = {"paused": paused.step, "loss": result.history.loss, "errors": []}
+    report["kept"] = stop_early(mesh, path.with_name("early"))
     for unusable in path / "inside", f"{path}{'' if process == '0' else '-missing'}":
         try:
             fit(mesh=mesh, checkpoint=unusable)

@@ -1,0 +1,43 @@
+"""The best model so far, and when to stop waiting for a better one."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+from jaxtyping import PyTree
+
+from cells.checks import Unmet
+from nnlib.training.history import History
+
+
+class Best(NamedTuple):
+    """The model after `step` steps, when the validation figure of this name was at its lowest."""
+
+    model: PyTree
+    figure: str
+    step: int
+
+
+def check_figures(validate: object, result: object) -> None:
+    """There must be a first figure, and no doubt about which it is."""
+    if result is None or (isinstance(result, Mapping) and not result):
+        raise Unmet("validate to return a figure for patience= to watch", repr(result))
+    if isinstance(validate, jax.stages.Wrapped) and type(result) is dict and len(result) > 1:
+        raise Unmet(
+            "the figure that patience= watches to come first, as in an OrderedDict",
+            f"{list(result)}, which jax.jit has sorted",
+        )
+
+
+def is_better(history: History, figure: str, step: int, best: Best | None) -> bool:
+    values = history.validation[figure]
+    # The values of another figure say nothing about this one.
+    lowest = values[best.step] if best and best.figure == figure else math.inf
+    return -math.inf < values[step] < lowest
+
+
+def validations_since(history: History, best: Best | None, every: int) -> int:
+    """Those of a run's pauses do not count, or a run in short slices would give up early."""
+    steps = history.validation[best.figure] if best else next(iter(history.validation.values()), {})
+    return sum(step % every == 0 for step in steps if best is None or step > best.step)
