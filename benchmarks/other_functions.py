@@ -3,6 +3,7 @@
 usage: python benchmarks/other_functions.py [linear embedding ...]
 """
 
+import os
 import sys
 import tempfile
 from functools import partial
@@ -166,6 +167,14 @@ def batching():
         report(f"A batch of {batch} from `streams`", partial(nn.streams(text, batch, 35), 3), peers)
 
 
+def save_and_sync(weights, path):
+    """`nn.save` returns once the file is on the disk, and `torch.save` alone does not."""
+    with path.open("wb") as file:
+        torch.save(weights, file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def storing():
     for width in 40, 1000:
         layer = nn.LSTM.init(KEY, width, width, layers=2)
@@ -173,10 +182,11 @@ def storing():
         weights, exported = module.state_dict(), nn.to_onnx(layer)
         with tempfile.TemporaryDirectory() as folder:
             ours, theirs = Path(folder, "nnlib"), Path(folder, "torch")
-            peers = {"PyTorch": partial(torch.save, weights, theirs)}
+            peers = {"PyTorch, synced": partial(save_and_sync, weights, theirs)}
             report(f"`save`, 2 layers of {width}", partial(nn.save, ours, layer), peers)
             peers = {"PyTorch": partial(torch.load, theirs)}
             report(f"`load`, 2 layers of {width}", partial(nn.load, ours, layer), peers)
+            report(f"`load` with no `like`, 2 layers of {width}", partial(nn.load, ours), peers)
         conversions = {
             "from_torch": partial(nn.from_torch, weights, batch_first=True),
             "to_torch": partial(nn.to_torch, layer),
