@@ -58,6 +58,10 @@ def elu(x, alpha):
     return np.where(x > 0, x, alpha * np.expm1(x))
 
 
+def doubled_identity(x):
+    return 2 * jnp.eye(x.shape[-1], dtype=jnp.result_type(x))[None]
+
+
 def patches(x, fill):
     """The 3 x 2 windows of a 4 x 5 image at stride (2, 2), padded by hand."""
     padded = np.pad(x, [(0, 0), (0, 1), (0, 1), (0, 0)], constant_values=fill)
@@ -119,9 +123,9 @@ CASES = {
     "dot_product": Case("214 34", lambda x, y: (x * y).sum(-1)),
     "trace_of_product": Case("234 234", lambda x, y: np.trace(x @ y.swapaxes(1, 2), 0, 1, 2)),
     "inverse": Case("233+", lambda x: np.linalg.inv(x + 2 * np.eye(3)),
-        lambda operator, x: operator(x + 2 * jnp.eye(x.shape[-1], dtype=x.dtype)[None])),
+        lambda operator, x: operator(x + doubled_identity(x))),
     "logdet": Case("233+", lambda x: np.log(np.linalg.det(x + 2 * np.eye(3))),
-        lambda operator, x: operator(x + 2 * jnp.eye(x.shape[-1], dtype=x.dtype)[None])),
+        lambda operator, x: operator(x + doubled_identity(x))),
     "contract3d_1d": Case("234 54 23", lambda x, y, b: np.tensordot(y, x, (1, 2)) + b),
     "contract3d_1d_1d": Case("234 4 53 2", lambda x, y, z, b: z @ (x @ y).T + b),
     "circ_conv": Case("25 5", lambda u, v: u @ linalg.circulant(v).T),

@@ -77,7 +77,7 @@ def transformation(
         now = {name: _scalar(program, name, value, state.count) for name, value in settings.items()}
         columns = {name: [value] * len(gradients) for name, value in now.items()}
         for name, mask in (masks or {}).items():
-            chosen = per_leaf(_spread_mask(mask, params))
+            chosen = per_leaf(spread_mask(mask, params))
             columns[name] = [None if keep is None else now[name] * keep for keep in chosen]
         if params is not None:
             columns["parameter"] = per_leaf(params)
@@ -136,7 +136,7 @@ def _scalar(program: StateProgram, name: str, setting: Setting, count: Array) ->
     return value
 
 
-def _spread_mask(mask: Any, params: PyTree) -> PyTree:
+def spread_mask(mask: Any, params: PyTree) -> PyTree:
     """A boolean for each parameter. A layer of booleans is callable, yet is itself the mask."""
     is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
     return jax.tree.broadcast(mask(params) if is_function else mask, params)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from cells.checks import Unmet, describe
-from nnlib.optim.transformations import _spread_mask
+from nnlib.optim.transformations import spread_mask
 from nnlib.training import paths
 
 Frozen: TypeAlias = str | Collection[str] | Callable[[PyTree], PyTree] | PyTree
@@ -76,7 +76,7 @@ def _frozen_flags(model: PyTree, frozen: Frozen, names: list[str]) -> list[bool]
         return [any(paths.is_within(name, branch) for branch in branches) for name in names]
     needed = "frozen to be names, or booleans in the form of the model"
     try:
-        flags = jax.tree.leaves(_spread_mask(frozen, model))
+        flags = jax.tree.leaves(spread_mask(frozen, model))
     except ValueError as error:
         raise Unmet(needed, f"{frozen!r:.60} ({str(error).splitlines()[0]})") from None
     if len(flags) != len(names) or not all(isinstance(flag, bool | np.bool_) for flag in flags):

@@ -84,6 +84,7 @@ GRU, LSTM = (
     make("gru", layers=2, bidirectional=True, dropout=0.5),
     make("lstm", recurrent_dropout=0.5),
 )
+ELABORATE = make("lstm", peephole=True, projection=2, layer_norm=True, zoneout=0.3, remat=True)
 DECODER, BIAS = built(nn.ConditionalGRU, 3, 4, 3), normal(4)
 # Each takes X. A name may go on, after a space, to tell its calls apart.
 # fmt: off
@@ -91,7 +92,7 @@ CALLS = {
     "GRU": recurrent(GRU),
     "GRU in half precision": recurrent(GRU, half),
     "LSTM on xla": recurrent(LSTM, half, backend="xla"),
-    "LSTM with every setting": recurrent(make("lstm", peephole=True, projection=2, layer_norm=True, zoneout=0.3, remat=True), half),
+    "LSTM with every setting": recurrent(ELABORATE, half),
     "LSTM step": lambda x: LSTM.step(x[:, 0], mask=flags(x)[:, 0], key=KEY),
     "RNN": recurrent(make("rnn", remat=True)),
     "Recurrent": lambda x: make("slstm")(x, mask=flags(x)),
@@ -108,7 +109,7 @@ CALLS = {
     "sample": partial(decode, nn.sample, key=KEY, top_k=2, top_p=0.9, temperature=0.5),
     "beam_search": partial(decode, nn.beam_search, beams=2, length_penalty=0.6),
     "random_normal": lambda x: nn.random_normal(KEY, x.shape, x, x[0] ** 2, x.dtype),
-    "random_bernoulli": lambda x: nn.random_bernoulli(KEY, x.shape, np.float32(0.5), x[0], x.dtype),
+    "random_bernoulli": lambda x: nn.random_bernoulli(KEY, x.shape, jnp.float32(0.5), x[0], "f"),
     "random_uniform": lambda x: nn.random_uniform(KEY, x.shape, x[0], 9.0, x.dtype),
     "random_gumbel": lambda x: nn.random_gumbel(KEY, x.shape, x[0], dtype=x.dtype),
     "noise": lambda x: nn.noise(KEY, half(x), x[0] ** 2),
@@ -120,7 +121,7 @@ CALLS = {
     "pickneglogsoftmax in half precision": lambda x: nn.pickneglogsoftmax(half(x), flags(x)),
     "sgd": partial(optimize, nn.optim.sgd(0.1, momentum=0.9)),
     "adagrad": partial(optimize, nn.optim.adagrad(0.1)),
-    "rmsprop": partial(optimize, nn.optim.rmsprop(0.1, eps=0.1, centered=True, bias_correction=True)),
+    "rmsprop": partial(optimize, nn.optim.rmsprop(0.1, 0.9, 0.1, centered=True)),
     "adam": partial(optimize, nn.optim.adam(0.1, nesterov=True)),
     "adamw": partial(optimize, nn.optim.adamw(0.1, mask={"whole": True, "half": False})),
     "clip_by_global_norm": partial(optimize, nn.optim.clip_by_global_norm(1.0)),
@@ -203,6 +204,7 @@ def train(folder):
         return linear(gru(embed(batch.values), lengths=batch.lengths)[1]).sum()
 
     result = nn.fit(layers[:3], loss, batches, nn.optim.sgd(0.1), key=KEY, steps=2, progress=False)
+    assert "GRU" in str(nn.summary(result.model))
     nn.save(folder / "model", result.model)
     return nn.load(folder / "model", result.model), layers[3:], windows(0)
 
