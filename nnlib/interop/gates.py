@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from cells import RecurrentWeights
-from cells.checks import describe
+from cells.checks import Unmet, describe
 from nnlib.layers.recurrent import GRU, LSTM, RNN
 
 Portable = LSTM | GRU | RNN
@@ -64,12 +65,12 @@ def _import(kind: str, orders: Orders, part: Foreign, reset_after: bool) -> Recu
 
 
 def export_layer(
-    caller: str, layer: Portable, orders: Orders, lacking: Collection[str]
+    layer: Portable, orders: Orders, lacking: Collection[str], advice: str = ""
 ) -> tuple[str, list[Foreign]]:
     """The layer's kind and weights, unless it uses a feature that the library is `lacking`."""
     kind = next((name for name, cls in LAYERS.items() if isinstance(layer, cls)), None)
     if kind is None:
-        raise TypeError(f"{caller} needs an LSTM, a GRU or an RNN, but got {type(layer).__name__}.")
+        raise Unmet("an LSTM, a GRU or an RNN", type(layer).__name__ + advice, TypeError)
     first = layer.weights[0]
     features = {
         "peephole": first.peephole is not None,
@@ -81,16 +82,19 @@ def export_layer(
         "activation='sigmoid'": isinstance(layer, RNN) and layer.activation == "sigmoid",
     }
     if refused := [name for name in (*lacking, "layer_norm", "zoneout") if features[name]]:
-        raise ValueError(f"{caller} cannot export {' or '.join(refused)}: the format lacks it.")
+        needed = f"a layer without {' or '.join(refused)}, which the format lacks"
+        raise Unmet(needed, f"{layer!r}{advice}")
     reset_after = isinstance(layer, GRU) and layer.reset_after
-    return kind, [_export(kind, orders, weights, reset_after) for weights in layer.weights]
+    return kind, [export_weights(kind, orders, weights, reset_after) for weights in layer.weights]
 
 
-def _export(kind: str, orders: Orders, weights: RecurrentWeights, reset_after: bool) -> Foreign:
-    def widen(array: Any) -> np.ndarray:
+def export_weights(
+    kind: str, orders: Orders, weights: RecurrentWeights, reset_after: bool
+) -> Foreign:
+    def widen(array: Array | np.ndarray) -> np.ndarray:
         return np.array(array, jnp.promote_types(array.dtype, jnp.float32))
 
-    def arrange(array: Any, name: str = kind) -> np.ndarray:
+    def arrange(array: Array | np.ndarray, name: str = kind) -> np.ndarray:
         return _reorder(widen(array), OURS[name], orders[name])
 
     bias = widen(weights.bias)
@@ -112,42 +116,37 @@ def _reorder(array: np.ndarray, source: str, target: str) -> np.ndarray:
     return np.concatenate([gates[name] for name in target], axis=-1)
 
 
-def kind_of(caller: str, name: str, gates: int, hidden: int) -> str:
+def kind_of(name: str, gates: int, hidden: int) -> str:
     """The kind of layer whose weights are `gates` wide for `hidden` units."""
     for kind in LAYERS:
         if hidden and gates == hidden * len(OURS[kind]):
             return kind
-    raise ValueError(
-        f"{caller} needs {name} to hold 4 gates (LSTM), 3 (GRU) or 1 (RNN) for each unit, "
-        f"but it holds {gates} for {hidden} units."
-    )
+    needed = f"{name} to hold 4 gates (LSTM), 3 (GRU) or 1 (RNN) for each unit"
+    raise Unmet(needed, f"one that holds {gates} for {hidden} units")
 
 
-def check_weight(caller: str, name: str, array: np.ndarray, shape: tuple[int | str, ...]) -> None:
+def check_weight(name: str, array: np.ndarray, shape: tuple[int | str, ...]) -> None:
     """`array` must be floating and of `shape`, in which a word stands for any positive size."""
     if not jnp.issubdtype(array.dtype, jnp.floating):
-        raise TypeError(f"{caller} needs {name} to be floating, but got {describe(array)}.")
+        raise Unmet(f"{name} to be floating", describe(array), TypeError)
     if array.ndim != len(shape) or not all(
         size > 0 if isinstance(needed, str) else size == needed
         for size, needed in zip(array.shape, shape, strict=True)
     ):
-        raise ValueError(
-            f"{caller} needs {name} of shape [{', '.join(map(str, shape))}], "
-            f"but got {describe(array)}."
-        )
+        raise Unmet(f"{name} of shape [{', '.join(map(str, shape))}]", describe(array))
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise Unmet(f"{name} to be {' or '.join(map(repr, choices))}", repr(value))
 
 
 def activation_setting(
-    caller: str, kind: str, activation: str | None, choices: tuple[str, ...] = ACTIVATIONS
-) -> dict[str, Any]:
+    kind: str, activation: str | None, choices: tuple[str, ...] = ACTIVATIONS
+) -> dict[str, str | None]:
     """An RNN's activation, which weights do not reveal, as a keyword for its constructor."""
     if kind != "RNN":
-        if activation not in (None, "tanh"):
-            raise ValueError(f"{caller} got activation={activation!r}, but {kind}s use tanh.")
+        check_choice(f"the {kind}'s activation", activation, (None, "tanh"))
         return {}
-    if activation not in choices:
-        raise ValueError(
-            f"{caller} needs an RNN's activation, which its weights do not reveal, to be one of "
-            f"{choices}, but got activation={activation!r}."
-        )
+    check_choice("an RNN's activation, which its weights do not reveal,", activation, choices)
     return {"activation": activation}

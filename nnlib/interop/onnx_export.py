@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from cells.checks import naming_errors
 from nnlib.interop import gates
+from nnlib.interop.extras import import_extra
 from nnlib.interop.gates import Foreign, Portable
-from nnlib.interop.onnx_graph import import_onnx
 from nnlib.layers.recurrent import GRU, RNN
 
 # Old enough for most runtimes, and new enough for everything used here.
@@ -14,6 +15,7 @@ _OPSET, _IR_VERSION = 14, 7
 _SWAP = [1, 0, 2]
 
 
+@naming_errors
 def to_onnx(layer: Portable, *, lengths: bool = False, state: bool = False) -> Any:
     """A `ModelProto` from `x` to `outputs`, `h` and an LSTM's `c`, all shaped as the layer's are.
 
@@ -21,7 +23,7 @@ def to_onnx(layer: Portable, *, lengths: bool = False, state: bool = False) -> A
     `initial_c`. Batch and time are of any size. The nodes are time-major, with transposes around
     them where needed, because ONNX Runtime runs no other layout.
     """
-    kind, parts = gates.export_layer("to_onnx", layer, gates.ONNX, ["projection"])
+    kind, parts = gates.export_layer(layer, gates.ONNX, ["projection"])
     graph = _Graph(parts[0].input.dtype)
     axes = ["time", "batch"] if layer.time_major else ["batch", "time"]
     ways, width = layer.directions, layer.directions * layer.hidden_size
@@ -89,7 +91,7 @@ class _Graph:
     """Collects a graph's parts and names its values."""
 
     def __init__(self, dtype: Any) -> None:
-        self.onnx, self.dtype = import_onnx(), dtype
+        self.onnx, self.dtype = import_extra("onnx"), dtype
         self.proto = self.onnx.GraphProto()
 
     def input(self, name: str, shape: list[Any], dtype: Any = None) -> str:

@@ -1,10 +1,17 @@
 """Layers from the LSTM, GRU and RNN nodes of an ONNX model."""
 
-from typing import Any
+import os
+from typing import TYPE_CHECKING, Any
 
+from cells.checks import Unmet, naming_errors
 from nnlib.interop import gates
-from nnlib.interop.gates import Foreign, Portable, check_weight
-from nnlib.interop.onnx_graph import Scope, import_onnx, read_model
+from nnlib.interop.extras import import_extra
+from nnlib.interop.gates import Foreign, Portable, check_choice, check_weight
+from nnlib.interop.onnx_graph import Scope, read_model
+from nnlib.interop.onnx_origins import Origin, origin_of
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, NodeProto
 
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
@@ -12,17 +19,25 @@ _ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"],
 _IRRELEVANT = ("activation_alpha", "activation_beta", "output_sequence")
 
 
-def from_onnx(model: Any, *, drop_stored_state: bool = False) -> dict[str, Portable]:
+@naming_errors
+def from_onnx(
+    model: "ModelProto | bytes | str | os.PathLike[str]",
+    *,
+    drop_stored_state: bool = False,
+    drop_stored_lengths: bool = False,
+) -> dict[str, Portable]:
     """A layer for each recurrent node of a `ModelProto`, its bytes or its file, in graph order.
 
     The keys are the nodes' names, or their first outputs' where names are missing or repeated.
-    A layer holds no initial state, so a node that stores one other than zero is refused, unless
-    you will pass it to the layer yourself and say `drop_stored_state`.
+
+    A layer holds only weights. So a node is refused if the model stores its lengths, or an initial
+    state other than zero, unless you will pass those to the layer yourself and say to drop them.
+    What depends on the model's inputs only through their shapes is stored.
     """
     model = read_model(model)
-    opsets = {each.domain: each.version for each in model.opset_import}
+    nodes = list(Scope(model.graph, model.opset_import).walk())
     layers = {}
-    for node, scope in Scope(model.graph, opsets).walk():
+    for node, scope in nodes:
         if not node.op_type.endswith(tuple(gates.LAYERS)):
             continue
         name = node.name
@@ -30,38 +45,50 @@ def from_onnx(model: Any, *, drop_stored_state: bool = False) -> dict[str, Porta
             name = next(filter(None, node.output), node.op_type)
         while name in layers:
             name += "_"
-        caller = f"from_onnx, at node {name!r},"
-        if node.op_type not in gates.LAYERS or node.domain not in ("", "ai.onnx"):
-            raise ValueError(f"{caller} cannot represent {node.domain}.{node.op_type}.")
-        layers[name] = _read_node(caller, node, scope, drop_stored_state)
+        try:
+            layers[name] = _read_node(node, scope)
+            _refuse_stored(node, scope, drop_stored_state, drop_stored_lengths)
+        except Unmet as unmet:
+            raise unmet.named(f"from_onnx, at node {name!r},") from None
     if not layers:
-        found = sorted({node.op_type for node in model.graph.node})
-        raise ValueError(f"from_onnx needs an LSTM, GRU or RNN node, but the model has {found}.")
+        found = sorted({node.op_type for node, _ in nodes})
+        raise Unmet("an LSTM, GRU or RNN node", f"a model that has only {found}")
     return layers
 
 
-def _read_node(caller: str, node: Any, scope: Scope, drop_stored_state: bool) -> Portable:
-    kind, inputs = node.op_type, dict(zip(_INPUTS, node.input, strict=False))
-    attributes = {a.name: import_onnx().helper.get_attribute_value(a) for a in node.attribute}
-    declared_size = attributes.pop("hidden_size", "units")
-    settings = _read_settings(caller, kind, attributes)
-    directions = 2 if settings["bidirectional"] else 1
-
-    for role in () if drop_stored_state else ("initial_h", "initial_c"):
-        stored = scope.constant(scope.before_broadcast(inputs.get(role, "")))
-        if stored is not None and stored.any():
-            raise ValueError(
-                f"{caller} found a stored {role}, {inputs[role]!r}, which a layer cannot hold. "
-                "Say drop_stored_state=True and pass that state when you call the layer."
+def _refuse_stored(node: "NodeProto", scope: Scope, drop_state: bool, drop_lengths: bool) -> None:
+    for role, name in zip(_INPUTS, node.input, strict=False):
+        if name and role == "sequence_lens" and not drop_lengths:
+            refused, what = origin_of(name, scope) != Origin.INPUT, "lengths"
+        elif name and role.startswith("initial_") and not drop_state:
+            refused, what = origin_of(name, scope) not in (Origin.ZERO, Origin.INPUT), "state"
+        else:
+            continue
+        if refused:
+            raise Unmet(
+                f"{role} to come from the model's inputs, since a layer cannot hold it",
+                f"the stored {name!r}. Say drop_stored_{what}=True, and pass the {what} when you "
+                "call the layer",
             )
+
+
+def _read_node(node: "NodeProto", scope: Scope) -> Portable:
+    kind, inputs = node.op_type, dict(zip(_INPUTS, node.input, strict=False))
+    if kind not in gates.LAYERS or node.domain not in ("", "ai.onnx"):
+        raise Unmet("one of ONNX's own operators", f"{node.domain}.{kind}")
+    value_of = import_extra("onnx").helper.get_attribute_value
+    attributes = {attribute.name: value_of(attribute) for attribute in node.attribute}
+    declared_size = attributes.pop("hidden_size", "units")
+    settings = _read_settings(kind, attributes)
+    directions = 2 if settings["bidirectional"] else 1
 
     def read(role: str, *shape: int | str) -> Any:
         if not inputs.get(role) and role in ("B", "P"):
             return [None] * directions
         array = scope.constant(name := inputs.get(role, ""))
         if array is None:
-            raise ValueError(f"{caller} needs {role} ({name!r}) to be stored in the model.")
-        check_weight(caller, f"{role} ({name!r})", array, (directions, *shape))
+            raise Unmet(f"{role} ({name!r}) to be stored in the model", "a value that varies")
+        check_weight(f"{role} ({name!r})", array, (directions, *shape))
         return array
 
     hidden = read("R", "gates", declared_size).shape[-1]
@@ -74,15 +101,14 @@ def _read_node(caller: str, node: Any, scope: Scope, drop_stored_state: bool) ->
     return gates.import_layer(kind, gates.ONNX, parts, **settings)
 
 
-def _read_settings(caller: str, kind: str, attributes: dict[str, Any]) -> dict[str, Any]:
+def _read_settings(kind: str, attributes: dict[str, Any]) -> dict[str, Any]:
     """Our settings for the node's attributes, each of which is either honoured or refused."""
 
     def take(name: str, *choices: Any) -> Any:
         """The attribute, which must be one of `choices` and is by default the first."""
         value = attributes.pop(name, choices[0])
         value = value.decode() if isinstance(value, bytes) else value
-        if value not in choices:
-            raise ValueError(f"{caller} needs {name} in {list(choices)}, but got {value!r}.")
+        check_choice(name, value, choices)
         return value
 
     direction = take("direction", "forward", "reverse", "bidirectional")
@@ -99,13 +125,11 @@ def _read_settings(caller: str, kind: str, attributes: dict[str, Any]) -> dict[s
     names = [name.lower() for name in given] or _ACTIVATIONS[kind]
     supported = [[name] for name in gates.ACTIVATIONS] if kind == "RNN" else [_ACTIVATIONS[kind]]
     if not any(names in (each, 2 * each) for each in supported):
-        raise ValueError(
-            f"{caller} needs activations to be {' or '.join(map(str, supported))}, alike in both "
-            f"directions, but got {given}."
-        )
+        choices = " or ".join(map(str, supported))
+        raise Unmet(f"activations to be {choices}, alike in both directions", given)
     if kind == "RNN":
         settings["activation"] = names[0]
 
     if rest := [f"{name}={value}" for name, value in attributes.items() if name not in _IRRELEVANT]:
-        raise ValueError(f"{caller} cannot honour {', '.join(rest)}.")
+        raise Unmet("attributes that a layer can honour", ", ".join(rest))
     return settings

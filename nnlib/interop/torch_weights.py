@@ -2,17 +2,23 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from cells.checks import Unmet, naming_errors
 from nnlib.interop import gates
 from nnlib.interop.gates import Foreign, Portable, check_weight
+from nnlib.interop.torch_parametrizations import fold
+
+if TYPE_CHECKING:
+    import torch
 
 _KEY = re.compile(r"(weight_(?:ih|hh|hr)|bias_(?:ih|hh))(?:_l(\d+)(_reverse)?)?")
 
 
+@naming_errors
 def from_torch(
     state_dict: Mapping[str, Any],
     prefix: str = "",
@@ -23,6 +29,7 @@ def from_torch(
     """The layer whose tensors or arrays are under `prefix`, such as "encoder.rnn", in `state_dict`.
 
     `batch_first` is the module's. An RNN also needs `activation`, the module's `nonlinearity`.
+    Weight normalisation and pruning are folded into the weights.
 
     >>> weights = {"rnn.weight_ih_l0": np.ones((12, 2)), "rnn.weight_hh_l0": np.ones((12, 4))}
     >>> layer = nn.from_torch(weights, "rnn", batch_first=True)
@@ -30,19 +37,15 @@ def from_torch(
     ('GRU', 2, 4)
     """
     if not isinstance(state_dict, Mapping):
-        raise TypeError(
-            "from_torch needs a mapping, such as module.state_dict(), and opens no file, "
-            f"but got {type(state_dict).__name__}."
-        )
+        needed = "a mapping, such as module.state_dict(), and opens no file"
+        raise Unmet(needed, type(state_dict).__name__, TypeError)
     if not isinstance(batch_first, bool | np.bool_):
-        raise TypeError(f"from_torch needs batch_first True or False, but got {batch_first!r}.")
+        raise Unmet("batch_first True or False", repr(batch_first), TypeError)
     if any(str(key).startswith(f"{prefix}.") for key in state_dict):
         prefix += "."
-    names, suffixes, directions = _read_keys([str(key) for key in state_dict], prefix)
-    arrays = {
-        suffix: {name: _to_numpy(state_dict[prefix + name + suffix]) for name in names}
-        for suffix in suffixes
-    }
+    tensors = fold(_module_under(prefix, state_dict), prefix)
+    names, suffixes, directions = _read_keys(list(tensors), prefix)
+    arrays = {suffix: {name: tensors[name + suffix] for name in names} for suffix in suffixes}
     kind = _check_shapes(arrays, prefix, directions)
     parts = [
         Foreign(
@@ -59,14 +62,20 @@ def from_torch(
         parts,
         bidirectional=directions == 2,
         time_major=not batch_first,
-        **gates.activation_setting("from_torch", kind, activation, ("tanh", "relu")),
+        **gates.activation_setting(kind, activation, ("tanh", "relu")),
     )
 
 
-def to_torch(layer: Portable, prefix: str = "") -> dict[str, Any]:
-    """Tensors for `load_state_dict` of a `torch.nn.LSTM`, `GRU` or `RNN` with the same settings."""
+@naming_errors
+def to_torch(layer: Portable, prefix: str = "", *, bias: bool = True) -> dict[str, "torch.Tensor"]:
+    """Tensors for `load_state_dict` of a `torch.nn.LSTM`, `GRU` or `RNN` with the same settings.
+
+    `bias` is the module's. Without it, the layer's biases must be zero.
+    """
     lacking = "peephole", "reverse", "reset_after=False", "activation='sigmoid'"
-    _, parts = gates.export_layer("to_torch", layer, gates.TORCH, lacking)
+    _, parts = gates.export_layer(layer, gates.TORCH, lacking)
+    if not bias and (largest := np.abs([part.biases for part in parts]).max()):
+        raise Unmet("the layer's biases to be zero for bias=False", f"one of size {largest:.3g}")
     import torch
 
     prefix = prefix and prefix.removesuffix(".") + "."
@@ -75,8 +84,8 @@ def to_torch(layer: Portable, prefix: str = "") -> dict[str, Any]:
         arrays = {
             "weight_ih": part.input,
             "weight_hh": part.recurrent,
-            "bias_ih": part.biases[0],
-            "bias_hh": part.biases[1],
+            "bias_ih": part.biases[0] if bias else None,
+            "bias_hh": part.biases[1] if bias else None,
             "weight_hr": part.projection,
         }
         for name, array in arrays.items():
@@ -89,23 +98,28 @@ def _suffixes(layers: int, directions: int) -> list[str]:
     return [f"_l{layer}{way}" for layer in range(layers) for way in ["", "_reverse"][:directions]]
 
 
-def _read_keys(keys: list[str], prefix: str) -> tuple[list[str], list[str], int]:
+def _module_under(prefix: str, state_dict: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The arrays under `prefix`, by the rest of their keys. Some must be recurrent weights."""
+    keys = {str(key): key for key in state_dict}
+    own = {name.removeprefix(prefix): key for name, key in keys.items() if name.startswith(prefix)}
+    if not any(_KEY.match(name.removeprefix("parametrizations.")) for name in own):
+        heads = {name.partition("weight_hh")[0] for name in keys if "weight_hh" in name}
+        others = sorted({head.removesuffix("parametrizations.") for head in heads})
+        found = f"some only under {others}" if others else f"keys that begin {list(keys)[:8]}"
+        raise Unmet(f"recurrent weights under the prefix {prefix!r}", found)
+    return {name: _to_numpy(state_dict[key]) for name, key in own.items()}
+
+
+def _read_keys(present: list[str], prefix: str) -> tuple[list[str], list[str], int]:
     """The names of each direction's tensors, each direction's suffix, and how many ways it runs."""
-    present = [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
     matches = [match for key in present if (match := _KEY.fullmatch(key))]
-    if not matches:
-        others = sorted({key.partition("weight_hh")[0] for key in keys if "weight_hh" in key})
-        raise ValueError(
-            f"from_torch found no recurrent weights under the prefix {prefix!r}. "
-            + (f"There are some under {others}." if others else f"The keys begin {keys[:8]}.")
-        )
     seen = {match[1] for match in matches}
     names = ["weight_ih", "weight_hh"]
     names += ["bias_ih", "bias_hh"] if seen & {"bias_ih", "bias_hh"} else []
     names += seen & {"weight_hr"}
     directions = 2 if any(match[3] for match in matches) else 1
     # No more layers than keys, so that a stray "_l999999" does not make millions missing.
-    layers = min(max(int(match[2] or -1) for match in matches) + 1, len(matches))
+    layers = min(max((int(match[2] or -1) for match in matches), default=0) + 1, len(matches))
     suffixes = _suffixes(layers, directions) or [""]
 
     needed = [name + suffix for suffix in suffixes for name in names]
@@ -115,7 +129,7 @@ def _read_keys(keys: list[str], prefix: str) -> tuple[list[str], list[str], int]
     }
     if any(faults.values()):
         listed = " and ".join(f"{fault} keys {keys}" for fault, keys in faults.items() if keys)
-        raise ValueError(f"from_torch needs one module's weights, but there are {listed}.")
+        raise Unmet("one module's weights", listed)
     return names, suffixes, directions
 
 
@@ -124,12 +138,12 @@ def _check_shapes(arrays: dict[str, dict[str, np.ndarray]], prefix: str, directi
     suffix, first = next(iter(arrays.items()))
     for name, array in first.items():
         if name.startswith("weight"):
-            check_weight("from_torch", prefix + name + suffix, array, ("rows", "columns"))
+            check_weight(prefix + name + suffix, array, ("rows", "columns"))
     rows, output = first["weight_hh"].shape
     if "weight_hr" in first:
         kind, rows = "LSTM", 4 * first["weight_hr"].shape[1]
     else:
-        kind = gates.kind_of("from_torch", f"{prefix}weight_hh{suffix}", rows, output)
+        kind = gates.kind_of(f"{prefix}weight_hh{suffix}", rows, output)
     for index, (suffix, each) in enumerate(arrays.items()):
         width = first["weight_ih"].shape[1] if index < directions else directions * output
         shapes = {
@@ -138,7 +152,7 @@ def _check_shapes(arrays: dict[str, dict[str, np.ndarray]], prefix: str, directi
             "weight_hr": (output, rows // 4),
         }
         for name, array in each.items():
-            check_weight("from_torch", prefix + name + suffix, array, shapes.get(name, (rows,)))
+            check_weight(prefix + name + suffix, array, shapes.get(name, (rows,)))
     return kind
 
 

@@ -68,6 +68,8 @@ def test_settings_that_cannot_be_represented_are_named(layers):
         (make(layers, "GRU", activation="relu"), ValueError, "activation.*'relu'"),
         (make(layers, "GRU", recurrent_activation="hard_sigmoid"), ValueError, "hard_sigmoid"),
         (make(layers, "GRU", go_backwards=True), ValueError, "go_backwards"),
+        (make(layers, "LSTM", stateful=True), ValueError, "stateful.*pass each call's state"),
+        (make(layers, "GRU", both=True, stateful=True), ValueError, "stateful"),
         (summed, ValueError, "merge_mode"),
         (mixed, ValueError, "backward layer's activation"),
         (layers.LSTM(4), ValueError, "built"),
@@ -76,6 +78,46 @@ def test_settings_that_cannot_be_represented_are_named(layers):
     ]:
         with pytest.raises(error, match=message):
             nn.from_keras(layer)
+
+
+def test_a_stateful_layer_is_reproduced_by_passing_its_state_on(layers):
+    theirs = make(layers, "SimpleRNN", stateful=True, return_state=False, unroll=True)
+    ours, state = nn.from_keras(theirs, drop_stored_state=True), None
+    for _ in range(2):
+        outputs, state = ours(X, state)
+        np.testing.assert_allclose(outputs, theirs(X), atol=1e-5)
+
+
+@pytest.mark.parametrize(("gates", "directions"), [(4, 1), (4, 2), (3, 1)])
+def test_cudnn_weights_are_those_that_keras_converts_them_from(gates, directions):
+    plain, cudnn = [], []
+    for _ in range(directions):
+        kernel, recurrent, bias = (RNG.normal(size=(rows, gates * 4)) for rows in (3, 4, 2))
+        plain += [kernel, recurrent, bias if gates == 3 else bias.sum(0)]
+        # As Keras 2 does when it loads a plain layer's weights into a CuDNNLSTM or CuDNNGRU.
+        cudnn += [
+            np.hstack([each.T.reshape(each.shape) for each in np.hsplit(kernel, gates)]),
+            np.hstack([each.T for each in np.hsplit(recurrent, gates)]),
+            bias.ravel(),
+        ]
+    jax.tree.map(np.testing.assert_allclose, nn.from_keras(cudnn), nn.from_keras(plain))
+
+
+@pytest.mark.parametrize("version", ["2.2.4", np.bytes_("2.0.8"), "2.3.0", "2.15.0"])
+def test_weights_in_a_file_from_when_gates_were_hard_sigmoids_are_refused(version, tmp_path):
+    with pytest.importorskip("h5py").File(tmp_path / "weights.h5", "w") as file:
+        file.attrs["keras_version"] = version
+
+        def weights(width):
+            shapes = (2, 4), (1, 4), (width,)
+            return [file.create_dataset(None, data=RNG.normal(size=shape)) for shape in shapes]
+
+        assert isinstance(nn.from_keras(weights(8)), nn.LSTM)  # cuDNN never had them.
+        if version in ("2.3.0", "2.15.0"):
+            assert isinstance(nn.from_keras(weights(4)), nn.LSTM)
+        else:
+            with pytest.raises(ValueError, match=r"Keras 2\.[02].*hard_sigmoid"):
+                nn.from_keras(weights(4))
 
 
 @pytest.mark.parametrize(

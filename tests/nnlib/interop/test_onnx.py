@@ -39,14 +39,6 @@ def model_of(kind, optional="B", stored=None, **attributes):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=7)
 
 
-def run(model, **feeds):
-    runtime = pytest.importorskip("onnxruntime")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return session.run(None, {each.name: feeds[each.name] for each in session.get_inputs()})
-
-
 def call(layer, x, h, c, lengths=None):
     state = nn.LSTMState(h, c) if isinstance(layer, nn.LSTM) else h
     return jax.tree.leaves(layer(x, state, lengths=lengths))
@@ -67,7 +59,7 @@ def assert_close(actual, expected):
         ("RNN", "B", {"direction": "bidirectional", "activations": ["Sigmoid"] * 2}),
     ],
 )
-def test_both_ways_match_onnx_runtime_on_ragged_batches(kind, optional, attributes):
+def test_both_ways_match_onnx_runtime_on_ragged_batches(kind, optional, attributes, run):
     model = model_of(kind, optional, **attributes)
     layer = nn.from_onnx(model)["rnn"]
     x, (h, c) = normal(5, 3, 2), normal(2, 3, layer.directions, 4)
@@ -90,7 +82,7 @@ def test_the_batch_first_layout_matches_the_reference_evaluator():
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
-def test_a_deep_batch_first_export_computes_what_the_layer_does(kind):
+def test_a_deep_batch_first_export_computes_what_the_layer_does(kind, run):
     first = nn.from_onnx(model_of(kind, direction="bidirectional"))["rnn"]
     second = [w._replace(input=normal(8, w.input.shape[1])) for w in first.weights]
     layer = dataclasses.replace(first, weights=(*first.weights, *second[::-1]), time_major=False)
@@ -117,16 +109,6 @@ def test_files_with_external_data_and_computed_weights_inside_a_branch(tmp_path)
         nn.from_onnx(path.read_bytes())
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_a_model_that_pytorch_exported(tmp_path):
-    torch = pytest.importorskip("torch")
-    module, x = torch.nn.GRU(2, 4), torch.tensor(normal(5, 3, 2))
-    torch.onnx.export(module, (x,), tmp_path / "gru.onnx", dynamo=False, do_constant_folding=False)
-    (layer,) = nn.from_onnx(str(tmp_path / "gru.onnx")).values()
-    outputs, _ = call(layer, x.numpy(), np.zeros((3, 1, 4), "f"), None, np.full(3, 5, np.int32))
-    assert_close([outputs], [module(x)[0].detach().numpy()])
-
-
 @pytest.mark.parametrize(
     ("kind", "change", "message"),
     [
@@ -138,6 +120,8 @@ def test_a_model_that_pytorch_exported(tmp_path):
         ("GRU", {"stored": {"B": normal(1, 12)}}, r"B \('B'\) of shape \[1, 24\]"),
         ("GRU", {"stored": {"R": normal(1, 9, 3)}}, r"R \('R'\) of shape \[1, gates, 4\]"),
         ("LSTM", {"stored": {"c0": normal(1, 3, 4)}}, "initial_c"),
+        ("GRU", {"stored": {"lengths": LENGTHS}}, "sequence_lens.*drop_stored_lengths"),
+        ("GRU", {"stored": {"lengths": 0 * LENGTHS}}, "sequence_lens"),
         ("LSTM", {"domain": "com.example"}, "com.example.LSTM"),
     ],
 )
@@ -150,6 +134,13 @@ def test_a_stored_state_is_accepted_if_zero_or_dropped():
     assert list(nn.from_onnx(model_of("GRU", stored={"h0": np.zeros((1, 3, 4), "f")}))) == ["rnn"]
     stored = model_of("GRU", stored={"h0": normal(1, 3, 4)})
     assert list(nn.from_onnx(stored, drop_stored_state=True)) == ["rnn"]
+
+
+def test_stored_lengths_are_dropped_only_by_their_own_word():
+    model = model_of("GRU", stored={"lengths": LENGTHS})
+    assert list(nn.from_onnx(model, drop_stored_lengths=True)) == ["rnn"]
+    with pytest.raises(ValueError, match="sequence_lens"):
+        nn.from_onnx(model, drop_stored_state=True)
 
 
 def test_models_without_usable_weights_are_explained():

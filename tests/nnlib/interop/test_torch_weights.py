@@ -65,9 +65,38 @@ def test_both_ways_match_pytorch_on_ragged_batches(torch, kind, settings):
     expected = run_module(torch, module, x, state)
     assert_close(layer(x, nn.LSTMState(h, c) if kind == "LSTM" else h, lengths=LENGTHS), expected)
 
-    returned = getattr(torch.nn, kind)(6, 4, **settings | {"bias": True})
-    returned.load_state_dict(nn.to_torch(layer))
+    returned = getattr(torch.nn, kind)(6, 4, **settings)
+    returned.load_state_dict(nn.to_torch(layer, bias=module.bias))
     assert_close(run_module(torch, returned, x, state), expected)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("dim", [0, 1, None])
+def test_normalised_and_pruned_weights_are_folded(torch, dim):
+    from torch.nn.utils import parametrizations, prune, weight_norm
+
+    torch.manual_seed(0)
+    cell = torch.nn.LSTMCell(2, 3)
+    parametrizations.weight_norm(cell, "weight_ih", dim)
+    weight_norm(cell, "bias_hh", None if dim else dim)
+    prune.random_unstructured(cell, "bias_ih", 0.5)
+    prune.random_unstructured(cell, "weight_hh", 0.2)
+    weight_norm(cell, "weight_hh_orig", dim)
+    x, h = torch.randn(4, 2), torch.randn(4, 3)
+    with torch.no_grad():
+        for parameter in cell.parameters():
+            parameter.add_(torch.randn_like(parameter) / 2)
+        cell(x)  # PyTorch's hooks settle only in a second call.
+        expected = cell(x, (h, h))[0].numpy()
+    layer = nn.from_torch(cell.state_dict(prefix="rnn."), "rnn", batch_first=True)
+    assert_close(layer.step(x.numpy(), (h.numpy()[:, None],) * 2)[0], expected)
+
+
+def test_other_parametrizations_are_refused(torch):
+    for wrap in torch.nn.utils.spectral_norm, torch.nn.utils.parametrizations.orthogonal:
+        weights = wrap(torch.nn.GRU(2, 3), "weight_hh_l0").state_dict()
+        with pytest.raises(ValueError, match="weight_hh_l0.*remove any other parametrization"):
+            nn.from_torch(weights, batch_first=True)
 
 
 def test_a_cell_inside_a_model_is_found_by_prefix_and_copied(torch):
@@ -136,6 +165,8 @@ def test_structure_is_read_from_keys_in_any_order_and_a_missing_one_is_named(
         (zeros(4, weight_hh_l0_raw=0), ValueError, r"stray keys \['weight_hh_l0_raw'\]"),
         (zeros(4, bias_hh_l0=[0]), ValueError, r"bias_hh_l0 of shape \[4\], but got float64\[1\]"),
         (zeros(4, weight_hh_l0=[0]), ValueError, "weight_hh_l0 of shape"),
+        (zeros(4, w_v=[[1, 2]] * 2, w_g=[[1, 2]] * 2), ValueError, r"w_g of shape \[2, 1\]"),
+        (zeros(4, w_orig=[1, 2], w_mask=[1]), ValueError, r"w_mask of shape \[2\]"),
         (zeros(2), ValueError, "holds 2 for 1 units"),
         (zeros(1), ValueError, "activation"),
         (zeros(3) | {"weight_ih_l0": np.zeros((3, 1), np.int8)}, TypeError, "weight_ih_l0"),
@@ -160,6 +191,9 @@ def test_what_pytorch_lacks_is_refused_by_name():
             nn.to_torch(layer)
     with pytest.raises(TypeError, match="dict"):
         nn.to_torch({})
+    biased = nn.from_torch(zeros(3, bias_hh_l0=[0, 0, 0.5]), batch_first=True)
+    with pytest.raises(ValueError, match="zero for bias=False.*0.5"):
+        nn.to_torch(biased, bias=False)
 
 
 def test_importing_arrays_needs_no_other_library(monkeypatch):
