@@ -1,4 +1,4 @@
-"""Weights from and to PyTorch, Keras and ONNX."""
+"""Weights from and to PyTorch, Keras and ONNX, and whole models to ONNX."""
 
 from nnlib.interop.keras_weights import from_keras
 from nnlib.interop.onnx_export import to_onnx
