@@ -107,7 +107,7 @@ def _jvp(
 
 
 # Whatever transforms or runs the equation gets the plain scan.
-recurrence_p = Primitive("recurrence")
+recurrence_p = Primitive("recurrent_node")
 recurrence_p.multiple_results = True
 recurrence_p.def_impl(lambda *operands, call: call.as_loop(*operands))
 recurrence_p.def_abstract_eval(

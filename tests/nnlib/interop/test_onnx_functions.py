@@ -218,7 +218,7 @@ def test_an_export_leaves_no_trace_in_this_thread_or_another():
     assert recurrences(nn.to_onnx(function, x, shapes="...")) == ["GRU"]
     assert cells.recur is recur
     assert len(seen) == 2 and seen[0] == seen[1]
-    assert str(jax.make_jaxpr(lambda x: layer(x))(x)).count("recurrence[") == 0
+    assert str(jax.make_jaxpr(lambda x: layer(x))(x)).count("recurrent_node[") == 0
     assert str(jax.make_jaxpr(layer)(x)) == before
 
 
