@@ -12,7 +12,7 @@ from functools import cache
 from cells.backends.native import ffi_layout
 
 OLDEST_LLVMLITE = 0, 45
-C_FUNCTIONS = "calloc", "free", "madvise", "memcpy", "memset", "usleep"
+C_FUNCTIONS = "calloc", "cosf", "fmaf", "free", "madvise", "memcpy", "memset", "sinf", "usleep"
 
 
 @cache

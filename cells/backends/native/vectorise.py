@@ -36,6 +36,10 @@ RULES: dict[str, Callable[..., Value]] = {
     **{name: getattr(operator, name) for name in ["add", "sub", "mul", "neg"]},
     **{name: getattr(operator, name) for name in ["lt", "le", "gt", "ge", "eq", "ne"]},
     **{name: getattr(elementary, name) for name in ["exp", "expm1", "tanh", "log", "log1p"]},
+    **{name: getattr(elementary, name) for name in ["sin", "cos", "erf", "erfc"]},
+    **{name: _intrinsic(name) for name in ["floor", "ceil"]},
+    "round": elementary.nearest_integer,
+    "pow": elementary.power,
     "constant": _constant,
     "add_any": operator.add,
     "div": operator.truediv,
@@ -55,7 +59,7 @@ RULES: dict[str, Callable[..., Value]] = {
     "as_flag": lambda x: x != 0,
     "as_number": lambda flag: where(flag, constant(1, VECTOR), 0),
 }
-PARAMETERS = {"integer_pow": ["y"]}
+PARAMETERS = {"integer_pow": ["y"], "round": ["rounding_method"]}
 IDENTITIES = {"broadcast_in_dim", "copy", "reshape", "stop_gradient"}
 KNOWN = {*RULES, *IDENTITIES, "square", "convert_element_type"}
 TAKE_FLAGS = {"and", "or", "not", "select_n", "convert_element_type", "broadcast_in_dim"}

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from recurrent_oracle import assert_close, normal
-from scipy.special import expit, log_expit
+from scipy.special import erf, erfc, expit, log_expit
 
 import cells
 import nnlib as nn
@@ -13,7 +13,10 @@ import nnlib as nn
 pytestmark = pytest.mark.cpu_kernel
 
 EDGES = [0, 1, 1e-30, 1e-8, 0.3465, 0.3466, 9.1, 20, 86, 88.7, 88.8, 1e30, 3e38, np.inf, np.nan]
-POINTS = np.float32([*EDGES, *np.geomspace(1e-6, 85, 2000)])
+TIES = [0.49999997, 0.5, 1.5, 2.5, 2**23 - 0.5, 2**23 + 1]
+# The last two are within 10⁻⁸ of a multiple of π/2.
+ANGLES = [np.pi / 2, np.pi, 99999, 100001, 1e7, 1e15, 1e22, 252.89820861816406, 16367173 * 2.0**72]
+POINTS = np.float32([*EDGES, *TIES, *ANGLES, *np.geomspace(1e-6, 85, 2000)])
 POINTS = np.concatenate([POINTS, -POINTS])
 FUNCTIONS = {
     "exp": (jnp.exp, np.exp),
@@ -21,6 +24,14 @@ FUNCTIONS = {
     "tanh": (jnp.tanh, np.tanh),
     "log": (jnp.log, np.log),
     "log1p": (jnp.log1p, np.log1p),
+    "sin": (jnp.sin, np.sin),
+    "cos": (jnp.cos, np.cos),
+    "erf": (lambda x: jax.lax.erf(jax.lax.stop_gradient(x)), erf),
+    "erfc": (lambda x: jax.lax.erfc(jax.lax.stop_gradient(x)), erfc),
+    "floor": (jnp.floor, np.floor),
+    "ceil": (jnp.ceil, np.ceil),
+    "round_to_even": (jnp.round, np.round),
+    "round_away": (jax.lax.round, lambda x: np.sign(x) * np.floor(abs(x) + 0.5)),
     "sigmoid": (jax.nn.sigmoid, expit),
     "log_sigmoid": (jax.nn.log_sigmoid, log_expit),
     "roots": (lambda x: jnp.sqrt(x) + jax.lax.rsqrt(x + 1), lambda x: np.sqrt(x) + (x + 1) ** -0.5),
@@ -30,11 +41,12 @@ FUNCTIONS = {
 }
 
 
-def through_kernel(function, points):
-    """A cell's one gate is its bias, so each unit evaluates `function` at one point."""
-    cell = nn.Cell(lambda memory, x: (function(x), memory), (None,))
-    zeros = np.zeros((len(points),) * 2, np.float32)
-    weights = cells.RecurrentWeights(zeros[:1], zeros, points)
+def through_kernel(function, *points):
+    """A cell's gates are their biases, so each unit evaluates `function` at one point."""
+    cell = nn.Cell(lambda memory, *x: (function(*x), memory), (None,) * len(points))
+    bias = np.concatenate(points)
+    zeros = np.zeros((len(points[0]), len(bias)), np.float32)
+    weights = cells.RecurrentWeights(zeros[:1], zeros, bias)
     return cells.recur(cell, weights, jnp.zeros((1, 1, 1)), backend="native")[1][1][0]
 
 
@@ -46,6 +58,26 @@ def test_functions_are_within_three_roundings_and_right_at_the_edges(name):
         expected = oracle(np.float64(POINTS)).astype(np.float32)
     # XLA's threads flush subnormal numbers to zero.
     np.testing.assert_allclose(np.concatenate(parts), expected, rtol=3 * 2.0**-23, atol=3e-38)
+
+
+def test_powers_are_within_three_roundings_for_any_size_of_result():
+    rng = np.random.default_rng(0)
+    bases = np.float32(np.exp(rng.normal(size=400) * rng.choice([1e-4, 0.3, 20], 400)))
+    exponents = np.float32(rng.uniform(-86, 88, 400) / np.log(np.float64(bases)))
+    expected = np.float64(bases) ** exponents
+    np.testing.assert_allclose(through_kernel(jnp.power, bases, exponents), expected, 3 * 2.0**-23)
+
+
+def test_powers_have_the_signs_and_special_cases_of_c():
+    values = np.float32([0, 0.5, 1, 2, 3, 2.5, 2**24 - 1, 1e30, np.inf, np.nan])
+    bases, exponents = (grid.ravel() for grid in np.meshgrid(*[[*values, *-values]] * 2))
+    with np.errstate(all="ignore"):
+        expected = np.float32([np.float64(x) ** y for x, y in zip(bases, exponents, strict=True)])
+    # A bias of -0 would be lost in the gate's sum.
+    result = through_kernel(
+        lambda x, y, sign: (sign * x) ** y, abs(bases), exponents, np.copysign(np.float32(1), bases)
+    )
+    np.testing.assert_allclose(result, expected, rtol=3 * 2.0**-23, atol=3e-38)
 
 
 @pytest.mark.parametrize(
@@ -67,11 +99,18 @@ def layer_of(update):
     return nn.Recurrent.init(jax.random.key(0), nn.Cell(update, ("sigmoid", None)), 3, 4)
 
 
-def test_a_derived_backward_pass_follows_custom_derivatives():
-    def update(memory, forget, x):
-        memory = forget * memory + jax.nn.softplus(x) - jax.nn.elu(memory) * jax.nn.gelu(x)
-        return memory, jax.nn.relu(memory) + jax.lax.stop_gradient(x)
+def with_custom_derivatives(memory, forget, x):
+    memory = forget * memory + jax.nn.softplus(x) - jax.nn.elu(memory) * jax.nn.gelu(x)
+    return memory, jax.nn.relu(memory) + jax.lax.stop_gradient(x)
 
+
+def with_waves_and_powers(memory, forget, x):
+    memory = forget**1.5 * jnp.cos(memory) + jnp.sin(x) * jnp.round(4 * x) + jnp.floor(x)
+    return memory, forget**memory / 8 + 2**x / 8
+
+
+@pytest.mark.parametrize("update", [with_custom_derivatives, with_waves_and_powers])
+def test_a_derived_backward_pass_equals_the_reference(update):
     def gradient(backend):
         return jax.jit(jax.grad(lambda layer: layer(normal(2, 5, 3), backend=backend)[0].sum()))
 
@@ -80,7 +119,7 @@ def test_a_derived_backward_pass_follows_custom_derivatives():
 
 @pytest.mark.parametrize(
     ("function", "culprit"),
-    [(jnp.sin, "sin"), (lambda x: x.astype(jnp.int32) / 2, "convert_element_type")],
+    [(jnp.arctan, "atan"), (lambda x: x.astype(jnp.int32) / 2, "convert_element_type")],
 )
 def test_another_operation_sends_the_cell_to_xla_by_name(function, culprit):
     layer, x = layer_of(lambda memory, f, x: (f * memory, function(x))), normal(2, 5, 3)
