@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 GPU_TESTS = env JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(BIN)/python -m pytest -q tests/cells -m gpu
 
-.PHONY: demo test test-gpu test-docs lint bench
+.PHONY: demo test test-gpu test-gpu-compile test-docs lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/python -m nnlib.demo $(ARGS)
@@ -19,6 +19,10 @@ test: $(VENV)/.dev
 test-gpu: $(VENV)/.dev
 	timeout 3000 $(GPU_TESTS) $(ARGS)
 	timeout 600 compute-sanitizer --error-exitcode 1 $(GPU_TESTS) -k "150 and lstm and bfloat16"
+
+# Needs Python 3.12, and no GPU.
+test-gpu-compile: $(VENV)/.dev $(VENV)/.gpu-compile
+	JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q -n 2 tests -m gpu_compile $(ARGS)
 
 # Runs the notebooks, and every Python block of the README and docs/.
 test-docs: $(VENV)/.dev $(VENV)/.notebooks $(VENV)/.bench
@@ -39,6 +43,6 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e .
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.notebooks $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.dev $(VENV)/.notebooks $(VENV)/.bench $(VENV)/.gpu-compile: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e ".[$*]" $(WITH)
 	@touch $@
