@@ -90,7 +90,7 @@ def loop_launches(executable):
 
     def in_loops(computation):
         total = 0
-        for line in re.findall(r".* while\(.*", computation):
+        for line in (line for line in computation.splitlines() if " while(" in line):
             name, trips = re.search(
                 r'body=(%[\w.\-]+).*"known_trip_count":\{"n":"(\d+)"', line
             ).groups()
