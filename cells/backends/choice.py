@@ -6,9 +6,13 @@ A back end is a module with two functions, and knows nothing of JAX's transforma
     backward(job, tuning, outputs, saved, cotangents, wanted) -> gradients
 
 `tune(job, target)` makes their `tuning`. A kernel also has `unsupported_reason(job, target)` and
-`why_not_auto(job, target)`, which return None where it can, and should, run.
+`why_not_auto(job, target)`, which return None where it can, and should, run. Even so, "auto" takes
+it only where the project's CI runs it, or where a record says that it passed and was faster.
 """
 
+import math
+import platform
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
@@ -17,7 +21,7 @@ import jax
 from jaxtyping import Array
 
 from cells import equations
-from cells.backends import hopper, native, reference, xla
+from cells.backends import hopper, native, records, reference, xla
 from cells.backends.job import Gradients, Job, Result, Saved, Target, Wanted
 from cells.checks import Unmet
 
@@ -27,7 +31,16 @@ BACKENDS: dict[str, ModuleType] = {
     "native": native,
     "hopper": hopper,
 }
-KERNELS = {"cpu": ["native"], "cuda": ["hopper"]}  # What "auto" tries on a platform, in order.
+KERNELS = {"cpu": ["native"], "cuda": ["hopper"]}  # What "auto" considers on a platform.
+RUN_BY_CI = {("native", "linux", "x86_64")}  # A kernel, a system and a processor's architecture.
+CHECK = "`python -m nnlib.check`"
+
+
+class Unsupported(ValueError):
+    """A kernel was asked for by name, and cannot run the job."""
+
+    def __str__(self) -> str:
+        return "backend={!r} cannot run this: {}.".format(*self.args)
 
 
 class Backend(NamedTuple):
@@ -83,21 +96,42 @@ def choose(requested: str, job: Job, target: Target, *, per_example: bool = Fals
         return Backend("xla", "an exported program must run without nnlib, and on other devices")
     if requested != "auto":
         if reason := BACKENDS[requested].unsupported_reason(job, target):
-            raise ValueError(f"backend={requested!r} cannot run this: {reason}.")
+            raise Unsupported(requested, reason)
         return Backend(requested, "it was asked for")
     if target.partitioned:
         return Backend("xla", "a kernel would gather what is sharded over devices")
     if per_example:
         return Backend("xla", "a kernel would copy the weights for each example")
-    reasons = []
+    speedups, reasons = {}, []
     for name in KERNELS.get(target.platform, []):
         kernel = BACKENDS[name]
-        if not (
-            reason := kernel.unsupported_reason(job, target) or kernel.why_not_auto(job, target)
-        ):
-            return Backend(name, f"it is the fastest here on {target.platform}")
-        reasons.append(reason)
+        reason = kernel.unsupported_reason(job, target) or kernel.why_not_auto(job, target)
+        verdict = reason or _proven_speedup(name, job, target)
+        if isinstance(verdict, str):
+            reasons.append(verdict)
+        else:
+            speedups[name] = verdict
+    if speedups:
+        fastest = max(speedups, key=speedups.__getitem__)
+        return Backend(fastest, f"it is the fastest here on {target.platform}")
     return Backend("xla", "; ".join(reasons) or f"there is no kernel for {target.platform}")
+
+
+def _proven_speedup(name: str, job: Job, target: Target) -> float | str:
+    """The kernel's speed over `xla`'s, or why it is not known to be right and faster."""
+    speedups = []
+    for model in records.device_models(target):
+        record = records.find(name, model)
+        if record and record.failure is not None:
+            return f"{name} failed {CHECK} on {model}: {record.failure}"
+        if (name, sys.platform, platform.machine()) in RUN_BY_CI:
+            return math.inf
+        if record is None:
+            return f"{name} is untried on {model} with these versions of nnlib and JAX; run {CHECK}"
+        speedups.append(record.speedup(job))
+        if speedups[-1] <= 1:
+            return f"{CHECK} did not find {name} faster on {model} at such a dtype and shape"
+    return min(speedups) if speedups else f"{name} needs to know the model of the device"
 
 
 def _reference_only_setting(job: Job) -> str | None:

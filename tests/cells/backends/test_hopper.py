@@ -15,8 +15,8 @@ from recurrent_oracle import CELLS, assert_close, make, normal, random_like, ran
 
 import cells
 from cells.activations import activate
-from cells.backends import choice, hopper
-from cells.backends.hopper import comparison, passes
+from cells.backends import hopper
+from cells.backends.hopper import passes
 from cells.backends.hopper.layout import gate_order
 from cells.backends.job import Target
 from cells.backends.timeline import Timeline
@@ -49,7 +49,7 @@ def case(kind, steps, batch, width, dtype, **options):
 def assert_matches_float32(got, layer, x, *rest):
     expected = with_gradients("reference", layer, x.astype("f"), *rest)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
-        assert np.linalg.norm(np.float64(a) - b) <= comparison.TOLERANCE * np.linalg.norm(b)
+        assert np.linalg.norm(np.float64(a) - b) <= 2e-2 * np.linalg.norm(b)  # bfloat16 has 8 bits.
 
 
 @new_enough
@@ -202,17 +202,12 @@ def emulated_kernel(name, cell):
 @pytest.fixture
 def pretend_hopper(monkeypatch):
     monkeypatch.setattr(passes, "kernel", emulated_kernel)
-    monkeypatch.setattr(
-        choice, "KERNELS", {jax.default_backend().replace("gpu", "cuda"): ["hopper"]}
-    )
     unsupported_reason = hopper.unsupported_reason
     monkeypatch.setattr(
         hopper, "unsupported_reason", lambda job, _: unsupported_reason(job, Target("cuda"))
     )
     monkeypatch.setattr(hopper, "OLDEST_JAX", (0,))
-    monkeypatch.setattr(hopper, "LOWERED_JAX_VERSIONS", (jax.__version__,))
     yield
-    hopper._failed_comparison.cache_clear()
     jax.clear_caches()
 
 
@@ -224,23 +219,9 @@ def test_padding_and_layout_around_emulated_kernels(pretend_hopper, kind, width)
     assert_close(*jax.tree.map(lambda part: part[0], (got[0][1], arguments[2])), 0)
 
 
-def test_auto_takes_a_kernel_that_agrees_with_xla_and_only_where_proven(pretend_hopper):
-    layer, x = make("lstm"), normal(2, 3, 3, dtype=jnp.bfloat16)
-    outputs, _ = jax.jit(lambda x: layer(x))(x)
-    assert_close(outputs, layer(x, backend="reference")[0], 2e-2)
-    assert layer.backend_for(x).name == "hopper"
-    assert layer.backend_for(x.astype("f")).name == make("coupled").backend_for(x).name == "xla"
-
-
-def test_auto_warns_once_and_uses_xla_when_the_kernel_is_wrong(pretend_hopper, monkeypatch):
-    def wrong(name, cell):
-        return lambda first, *rest: emulated_kernel(name, cell)(1.2 * first, *rest)
-
-    monkeypatch.setattr(passes, "kernel", wrong)
-    layer, x = make("gru"), normal(2, 3, 3, dtype=jnp.bfloat16)
-    with pytest.warns(RuntimeWarning, match="Using the xla back end.*relative error") as caught:
-        assert [layer.backend_for(x).name for _ in range(2)] == ["xla", "xla"]
-    assert len(caught) == 1
+def test_auto_leaves_out_a_users_cell():
+    jobs = [random_job(make(kind), Timeline()) for kind in ("lstm", "gru", "coupled")]
+    assert [hopper.why_not_auto(job, Target("cuda")) is None for job in jobs] == [True, True, False]
 
 
 @on_hopper
@@ -260,12 +241,11 @@ def test_kernels_match_the_float32_reference_and_repeat_bit_for_bit(shape, kind,
 
 @on_hopper
 @pytest.mark.parametrize("cell", [cells.LSTM, cells.GRU])
-def test_auto_takes_the_kernel_also_under_vmap(cell):
+def test_the_kernel_runs_under_vmap(cell):
     layer, x = make(cell.update.__name__, 3, 100), normal(2, 3, 9, 3, dtype=jnp.bfloat16)
-    assert layer.backend_for(x[0]).name == "hopper"
     ensemble = jax.tree.map(lambda *a: np.stack(a), layer, random_like(layer, 1, 0.1))
     got, expected = (
         jax.vmap(lambda f, x, name=name: f(x, backend=name))(ensemble, x)
-        for name in ("auto", "xla")
+        for name in ("hopper", "xla")
     )
     assert_close(got, expected, 5e-2)
