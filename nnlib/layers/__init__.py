@@ -6,6 +6,7 @@ from nnlib.layers.conditional_gru import Attended, ConditionalGRU
 from nnlib.layers.embedding import Embedding
 from nnlib.layers.linear import Linear
 from nnlib.layers.recurrent import GRU, LSTM, RNN, LSTMState, Recurrent
+from nnlib.layers.scanning import scan
 
 __all__ = [
     "GRU",
@@ -21,4 +22,5 @@ __all__ = [
     "Recurrent",
     "RecurrentWeights",
     "Source",
+    "scan",
 ]

@@ -41,6 +41,11 @@ def recurrent(layer, cast=lambda x: x, **arguments):
     return lambda x: layer(cast(x), lengths=lengths(x), reset=x[..., 1] > 0, key=KEY, **arguments)
 
 
+def scanned(x):
+    flags = {"lengths": lengths(x), "reset": x[..., 1] > 0}
+    return nn.scan(lambda x, h: (half(h), jnp.tanh(x + h)), x[:, 0], x, remat=True, **flags)
+
+
 def decode(search, x, **settings):
     def step(tokens, state, table):
         return table[tokens] + state, state
@@ -102,6 +107,7 @@ CALLS = {
     "Attention dot": lambda x: built(nn.Attention, 3, 3, kind="dot")(x[:, 0], x),
     "ConditionalGRU": decoder,
     "ConditionalGRU in half precision": partial(decoder, cast=half),
+    "scan": scanned,
     "recur": lambda x: cells.recur(cells.LSTM, LSTM.weights[0], x, mask=x[..., 0] > 0),
     "gru_step": lambda x: cells.gru_step(x[..., :1], half(x), x[0], BIAS[:3], flags(x)),
     "lstm_cell": lambda x: cells.lstm_cell(x[..., :1], half(BIAS), BIAS, BIAS, flags(x)),
