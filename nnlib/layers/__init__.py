@@ -4,23 +4,34 @@ from cells import Cell, RecurrentWeights
 from nnlib.layers.attention import Attention, Source
 from nnlib.layers.conditional_gru import Attended, ConditionalGRU
 from nnlib.layers.embedding import Embedding
+from nnlib.layers.layer_norm import LayerNorm
 from nnlib.layers.linear import Linear
+from nnlib.layers.linear_functions import linear_attention, linear_recurrence
+from nnlib.layers.lru import LRU
+from nnlib.layers.matrix_memories import MLSTM, GatedDeltaNet, MLSTMState
 from nnlib.layers.recurrent import GRU, LSTM, RNN, LSTMState, Recurrent
 from nnlib.layers.scanning import scan
 
 __all__ = [
     "GRU",
+    "LRU",
     "LSTM",
+    "MLSTM",
     "RNN",
     "Attended",
     "Attention",
     "Cell",
     "ConditionalGRU",
     "Embedding",
+    "GatedDeltaNet",
     "LSTMState",
+    "LayerNorm",
     "Linear",
+    "MLSTMState",
     "Recurrent",
     "RecurrentWeights",
     "Source",
+    "linear_attention",
+    "linear_recurrence",
     "scan",
 ]

@@ -62,6 +62,10 @@ def decode(search, x, **settings):
     return *found, x
 
 
+def attend(x, **padding):
+    return nn.linear_attention(x, x, half(x), log_decay=-(x[..., 0] ** 2), **padding)
+
+
 def optimize(optimizer, x):
     weights = {"whole": x, "half": half(x)}
     updates, state = optimizer.update(weights, optimizer.init(weights), weights)
@@ -108,6 +112,12 @@ CALLS = {
     "ConditionalGRU": decoder,
     "ConditionalGRU in half precision": partial(decoder, cast=half),
     "scan": scanned,
+    "LayerNorm": lambda x: built(nn.LayerNorm, 3)(half(x)),
+    "LRU": lambda x: built(nn.LRU, 3, 4)(half(x), lengths=lengths(x))[0],
+    "MLSTM": lambda x: built(nn.MLSTM, 3, 4, heads=2)(x, mask=flags(x), reset=x[..., 1] > 0),
+    "GatedDeltaNet step": lambda x: built(nn.GatedDeltaNet, 3, 4).step(half(x), mask=flags(x)),
+    "linear_recurrence": lambda x: nn.linear_recurrence(x[0], half(x), reset=flags(x)),
+    "linear_attention": lambda x: attend(x[:, :, None], lengths=lengths(x)),
     "recur": lambda x: cells.recur(cells.LSTM, LSTM.weights[0], x, mask=x[..., 0] > 0),
     "gru_step": lambda x: cells.gru_step(x[..., :1], half(x), x[0], BIAS[:3], flags(x)),
     "lstm_cell": lambda x: cells.lstm_cell(x[..., :1], half(BIAS), BIAS, BIAS, flags(x)),

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,9 @@ from jaxtyping import Array
 
 from cells.backends.native import host
 from cells.backends.native.handler import Slot, handler_module
-from cells.backends.native.steps import Steps
 from cells.backends.native.team import Team
 from cells.backends.native.tuning import usable_cores
 from cells.backends.native.views import View
-from cells.backends.native.workspace import Variant
 
 MOST_CELLS = 1000  # Machine code cannot be unloaded. This many cells keep about 100 MB.
 
@@ -27,10 +25,18 @@ _registered: set[str] = set()
 _cells: set[str] = set()
 
 
+class Variant(Protocol):
+    """What a kernel's code depends on, besides the ranks and dtypes of its arrays."""
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Its repr is equal, in any process, only for variants whose code is."""
+
+
 class Kernel(Protocol):
     """A tree of arrays, with the code that runs on views of them."""
 
-    def kernel(self, variant: Variant, team: Team) -> None: ...
+    def kernel(self, variant: Any, team: Team) -> None: ...
 
 
 Arrays = TypeVar("Arrays", bound=Kernel)
@@ -70,7 +76,6 @@ def launch(arrays: Arrays, variant: Variant, threads: int) -> Arrays:
     # The name follows from all that the code does, so JAX's persistent cache cannot mix kernels up.
     name = f"nnlib_{type(arrays).__name__.lower()}_{_digest(variant.identity, slots)}"
     _register(name, lambda: handler_module(name, emit_kernel, slots))
-    _cells.add(_digest(variant.steps))
     call = jax.ffi.ffi_call(
         name, results, input_output_aliases=aliases, vmap_method="broadcast_all"
     )
@@ -80,14 +85,16 @@ def launch(arrays: Arrays, variant: Variant, threads: int) -> Arrays:
     )
 
 
-def unsupported_reason(steps: Steps) -> str | None:
+def unsupported_reason(steps: object) -> str | None:
+    """Why a cell, known by the repr of its `steps`, gets no kernel. If it gets one, it counts."""
     if len(_cells) >= MOST_CELLS and _digest(steps) not in _cells:
         return f"this process has compiled CPU kernels for {MOST_CELLS} different cells already"
-    return _why_xla_refuses()
+    _cells.add(_digest(steps))
+    return why_xla_refuses()
 
 
 @cache
-def _why_xla_refuses() -> str | None:
+def why_xla_refuses() -> str | None:
     """XLA checks the interface's version when a function is registered."""
     jax.devices("cpu")  # Until the back end starts, registering only joins a queue.
     try:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jaxtyping import Array
 
+from cells.backends.job import Target
 from nnlib.interop.onnx_export.converter import (
     Converter,
     Rule,
@@ -53,6 +54,12 @@ def _platform_index(converter: Converter, equation: JaxprEqn, _: list[Value]) ->
     if not on_cpu:
         raise Unsupported("with neither a default branch nor one for the CPU")
     return [converter.constant(np.int32(platforms.index(None if None in on_cpu else on_cpu[0])))]
+
+
+def _late_choice(converter: Converter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    """The CPU's form without a kernel, which is a loop."""
+    target = Target("cpu", exported=True)
+    return converter.call(lambda *xs: equation.params["call"].function(target, *xs), *operands)
 
 
 def _declared(value: Value) -> tuple[np.dtype, list[int | None]]:
@@ -160,6 +167,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_CALLS, _inline),
     **dict.fromkeys(_IDENTITIES, lambda converter, equation, operands: operands),
     "cond": _cond,
+    "late_choice": _late_choice,
     "platform_index": _platform_index,
     "scan": _scan,
     "while": _while,

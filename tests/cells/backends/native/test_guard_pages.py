@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import linear_oracle
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -21,10 +22,11 @@ from recurrent_oracle import assert_close, make, random_like
 
 from cells.backends import native
 from cells.backends.job import Wanted
-from cells.backends.native import handler, host, language, passes, team
+from cells.backends.native import diagonal_kernel, handler, host, language, passes, team
 from cells.backends.native.tuning import Tuning
 from cells.backends.native.views import View
 from cells.backends.timeline import Timeline
+from cells.linear import scans
 
 pytestmark = pytest.mark.cpu_kernel
 
@@ -87,11 +89,11 @@ def launch_between_guards(at_end, in_turn, arrays, variant, threads):
     return jax.tree.unflatten(tree, buffers)
 
 
-def between_guards(function, in_turn):
+def between_guards(function, in_turn, module=passes):
     """What `function()` gives with the guard before the arrays, and with it after them."""
     for at_end in False, True:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(passes, "launch", partial(launch_between_guards, at_end, in_turn))
+            patch.setattr(module, "launch", partial(launch_between_guards, at_end, in_turn))
             yield function()
 
 
@@ -135,3 +137,31 @@ def test_nonsense_in_every_residual_stays_inside_the_arrays(job, tuning, in_turn
 
     for at_dead_steps in between_guards(passes_on_nonsense, in_turn):
         assert not at_dead_steps.any()
+
+
+@settings(max_examples=6)
+@given(
+    shape=st.tuples(st.integers(1, 4), st.integers(1, 9), st.integers(1, 100)),
+    switches=st.tuples(*[st.booleans()] * 4),
+    threads=st.integers(1, MOST_THREADS),
+)
+def test_the_diagonal_kernels_stay_inside_their_arrays(shape, switches, threads):
+    is_complex, a_is_constant, reverse, in_turn = switches
+    h = np.zeros(shape, np.complex64 if is_complex else np.float32)
+    like = h[:, :1] if a_is_constant else h, h, h[:, 0], (h, h[:, 0])
+    a, b, state, cotangents = linear_oracle.random_like(like, 0)
+    live, restarts = np.random.default_rng(0).random((2, *shape[:2], 1)) < 0.6
+    job = scans.Diagonal(a / 2, state, live, ~(live & restarts), reverse)
+
+    def both(forward, backward):
+        result = forward(job, b)
+        return result, backward(job, result[0], cotangents)
+
+    expected = jax.jit(
+        lambda: both(*(partial(f, "cpu") for f in (scans.forward, scans.backward)))
+    )()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(diagonal_kernel, "_threads", lambda _: threads)
+        kernels = partial(both, diagonal_kernel.forward, diagonal_kernel.backward)
+        for got in between_guards(kernels, in_turn, diagonal_kernel):
+            linear_oracle.assert_close(got, expected)

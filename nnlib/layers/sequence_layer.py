@@ -1,0 +1,103 @@
+"""The calls of a recurrent layer that is built on a linear recurrence, and is not a `Cell`."""
+
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, PyTree
+
+from cells.checks import Unmet, describe, naming_errors
+from cells.masking import zero_unless
+from cells.precision import wide_dtype
+from nnlib.layers.layer import Layer, as_input, check_single
+from nnlib.layers.sequences import Flags, Padding, as_padding, as_state, over_rows
+
+
+class SequenceLayer(Layer):
+    """One layer that runs forwards. A subclass gives the three private members below."""
+
+    @property
+    def _matrix(self) -> Float[Array, "input hidden"]:
+        """A weight that has the layer's sizes and dtype."""
+        raise NotImplementedError
+
+    def _zero_state(self, dtype: DTypeLike) -> PyTree:
+        """For one sequence."""
+        raise NotImplementedError
+
+    def _run(self, x: Array, state: PyTree, live: Flags, reset: Flags) -> tuple[Array, PyTree]:
+        """On `[B, T, D]`, which is zero at dead steps. The outputs there do not matter."""
+        raise NotImplementedError
+
+    @property
+    def input_size(self) -> int:
+        return self._matrix.shape[-2]
+
+    @property
+    def hidden_size(self) -> int:
+        return self._matrix.shape[-1]
+
+    output_size = hidden_size
+
+    @naming_errors
+    def __call__(
+        self,
+        x: Float[ArrayLike, "*B T D"],
+        state: Any = None,
+        *,
+        lengths: Any = None,
+        mask: Any = None,
+        reset: Any = None,
+    ) -> tuple[Float[Array, "*B T H"], Any]:
+        """Run over `[..., T, D]`; return the outputs and the last state, as `nn.GRU` does."""
+        x = self._as_input(x)
+        if x.ndim < 2:
+            raise Unmet("x of shape [..., T, D]", describe(x))
+        return _call(self, x, state, as_padding(x.shape[:-1], lengths, mask, reset))
+
+    @naming_errors
+    def step(
+        self, x: Float[ArrayLike, "*B D"], state: Any = None, *, mask: Any = None, reset: Any = None
+    ) -> tuple[Float[Array, "*B H"], Any]:
+        """One step of `[..., D]`, with `mask` and `reset` of shape `[...]`."""
+        x = self._as_input(x)
+        return _step(self, x, state, as_padding(x.shape[:-1], None, mask, reset))
+
+    def initial_state(self, batch_size: int | None = None) -> Any:
+        """The state that sequences start from; None drops the batch axis."""
+        batch = () if batch_size is None else (batch_size,)
+        return as_state(None, self._zero_state(wide_dtype(self._matrix.dtype)), batch)
+
+    def _as_input(self, x: Any) -> Array:
+        check_single(self._matrix, 2)
+        return as_input("x", x, self.input_size)
+
+    def _summary(self) -> list[str]:
+        fields = self.__dataclass_fields__.values()
+        settings = [
+            f"{field.name}={getattr(self, field.name)}"
+            for field in fields
+            if field.metadata.get("static") and getattr(self, field.name) != field.default
+        ]
+        if getattr(self._matrix, "ndim", 0) < 2:
+            return settings  # A tree of the layer's structure, such as one of shardings.
+        return [f"{self.input_size} → {self.hidden_size}", *settings, str(self._matrix.dtype)]
+
+
+@jax.jit
+def _call(layer: SequenceLayer, x: Array, state: PyTree, padding: Padding) -> tuple[Array, PyTree]:
+    def run(x: Array, state: PyTree, live: Flags, reset: Flags, _: None) -> tuple[Array, PyTree]:
+        flags = None if live is None else live[..., None]
+        outputs, state = layer._run(zero_unless(flags, x), state, live, reset)
+        return zero_unless(flags, outputs).astype(x.dtype), state
+
+    state = as_state(state, layer._zero_state(wide_dtype(x)), x.shape[:-2])
+    with jax.named_scope(type(layer).__name__):
+        return over_rows(run, x.shape[:-2], x, state, padding)
+
+
+@jax.jit
+def _step(layer: SequenceLayer, x: Array, state: PyTree, padding: Padding) -> tuple[Array, PyTree]:
+    padding = jax.tree.map(lambda flags: flags[..., None], padding)
+    outputs, state = _call(layer, x[..., None, :], state, padding)
+    return outputs.squeeze(-2), state

@@ -1,0 +1,141 @@
+"""The layers on the two linear recurrences, and `LayerNorm`."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import linear_oracle as oracle
+import numpy as np
+import pytest
+from linear_oracle import assert_close, assert_matches, flags, loop, poisoned, random_like
+from recurrent_oracle import normal
+
+import nnlib as nn
+from nnlib.layers import matrix_memories
+
+KEY = jax.random.key(0)
+INITS = {
+    "lru": nn.LRU.init,
+    "mlstm": partial(nn.MLSTM.init, heads=2),
+    "gated_delta_net": partial(nn.GatedDeltaNet.init, heads=2, negative_eigenvalues=True),
+}
+each_layer = pytest.mark.parametrize("kind", INITS)
+
+
+def make(kind):
+    """Every parameter is random."""
+    layer = random_like(jax.eval_shape(lambda: INITS[kind](KEY, 3, 8)), 0)
+    return jax.tree.map(lambda x: x / 2, layer)
+
+
+def as_in_the_paper(state):
+    if not isinstance(state, nn.MLSTMState):
+        return state
+    scale = np.e ** state.m[..., None]
+    return scale[..., None] * state.c, scale * state.n
+
+
+def check_layer(kind, layer, x, tolerance=1e-4, whole_state=True, **options):
+    """The tolerance allows for normalising outputs that are small."""
+
+    def run(layer, x, state):
+        outputs, state = layer(x, state, **options)
+        return (outputs, as_in_the_paper(state)) if whole_state else outputs
+
+    def expected(layer, x, state):
+        results = loop(
+            partial(getattr(oracle, kind), layer), [x], as_in_the_paper(state), **options
+        )
+        return results if whole_state else results[0]
+
+    state = random_like(jax.eval_shape(lambda: layer.initial_state(len(x))), 4)
+    assert_matches(run, expected, (layer, x, state), tolerance)
+
+
+@each_layer
+def test_a_layer_follows_its_equations_through_padding_and_resets(kind):
+    options = flags(0, 2, 40)
+    check_layer(kind, make(kind), poisoned(normal(2, 40, 3), options["mask"]), **options)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "accelerator"])
+def test_mlstm_input_gates_of_100_and_minus_100(platform, monkeypatch):
+    monkeypatch.setattr(matrix_memories, "for_platform", lambda f, *a: f(platform, *a))
+    layer = make("mlstm")
+    gate = replace(layer.input_gate, bias=np.array([100, -100], "f"))
+    x = normal(2, 9 + len(platform), 3)  # A shape that no other test has traced.
+    options = flags(1, *x.shape[:2])
+    check_layer("mlstm", replace(layer, input_gate=gate), x, whole_state=False, **options)
+
+
+@each_layer
+def test_steps_and_chunks_equal_the_whole(kind):
+    layer, x, options = make(kind), normal(2, 6, 3), flags(2, 2, 6)
+    whole, last = layer(x, **options)
+    state = None
+    for t in range(6):
+        output, state = layer.step(x[:, t], state, **{k: v[:, t] for k, v in options.items()})
+        assert_close(output, whole[:, t])
+    assert_close(state, last)
+
+
+@each_layer
+def test_any_batch_axes_in_half_precision_from_one_shared_state(kind):
+    layer, x = make(kind), jnp.asarray(normal(2, 2, 4, 3), jnp.bfloat16)
+    state = random_like(layer.initial_state(), 1)
+    outputs, last = layer(x, state, lengths=[[4, 4], [0, 4]])
+    assert outputs.dtype == jnp.bfloat16 and jax.tree.leaves(last)[0].dtype.itemsize >= 4
+    assert_close(jax.tree.map(lambda part: part[1, 0], last), state, 0)
+    assert_close(outputs[0, 1], layer(x[0, 1].astype("f"), state)[0], 5e-2)
+
+
+@each_layer
+def test_a_file_alone_rebuilds_a_layer_and_its_state(kind, tmp_path):
+    layer = make(kind)
+    saved = layer, random_like(layer.initial_state(2), 1), nn.LayerNorm.init(KEY, 3, eps=0.1)
+    nn.save(tmp_path / "model", saved)
+    loaded = nn.load(tmp_path / "model")
+    assert jax.tree.structure(loaded) == jax.tree.structure(saved)
+    assert_close(loaded, saved, 0)
+
+
+def test_initial_weights_follow_the_papers():
+    lru = nn.LRU.init(KEY, 2, 200, min_radius=0.5, max_radius=0.9, max_phase=0.3)
+    radius = np.exp(-np.exp(lru.log_rate))
+    assert 0.5 <= radius.min() < 0.55 and 0.85 < radius.max() <= 0.9
+    assert np.exp(lru.log_phase).max() <= 0.3
+    assert_close(np.exp(lru.log_gain), np.sqrt(1 - radius**2))
+    assert_close(nn.MLSTM.init(KEY, 2, 4, heads=4).forget_gate.bias, np.array([3, 4, 5, 6]))
+    delta = nn.GatedDeltaNet.init(KEY, 2, 4, heads=4)
+    assert repr(delta) == "GatedDeltaNet(2 → 4, heads=4, float32; 80 parameters)"
+    steps = np.logaddexp(0, delta.step_size.bias)
+    assert (steps > 1e-3).all() and (steps < 0.1).all()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
+def test_layer_norm_standardises_rows_whose_squares_overflow_float16(dtype):
+    layer = nn.LayerNorm(gain=normal(5, seed=0), bias=normal(5, seed=1))
+    x = (1000 * normal(2, 3, 5)).astype(dtype)
+    x[0, 0] = 7  # No variance.
+    rows = x.astype(float)
+    expected = (rows - rows.mean(-1, keepdims=True)) / np.sqrt(rows.var(-1, keepdims=True) + 1e-5)
+    assert layer(x).dtype == dtype
+    assert_close(layer(x), expected * layer.gain + layer.bias, 4 * jnp.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: nn.MLSTM.init(KEY, 3, 8, heads=3), "MLSTM.init needs heads to divide"),
+        (lambda: nn.LRU.init(KEY, 3, 8, max_radius=2), "LRU.init needs 0 ≤ min_radius"),
+        (lambda: nn.LayerNorm.init(KEY, 3, eps=0), "LayerNorm needs eps above 0"),
+        (lambda: make("lru")(normal(2, 4)), r"LRU needs x of shape \[..., 3\]"),
+        (lambda: make("lru")(normal(3)), r"LRU needs x of shape \[..., T, D\]"),
+        (lambda: make("mlstm")(normal(2, 3), normal(2)), "MLSTM needs a state like MLSTMState"),
+        (lambda: make("lru").step(normal(2, 3), mask=[1]), r"LRU.step needs mask of shape \[2\]"),
+    ],
+)
+def test_an_error_names_the_layer_and_the_cause(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
