@@ -37,7 +37,7 @@ def train(args, model, loss, batches, optimizer, *, steps, **settings):
         seconds=args.seconds,
         **settings,
     )
-    if result.step < steps:
+    if not result.finished:
         print(f"Paused at step {result.step:,} of {steps:,}.")
         raise SystemExit
     print(f"Training took {result.history.seconds:.0f} s, with compiling and validation.")
