@@ -1,10 +1,10 @@
 """A recurrent cell as a few pointwise equations, which every back end can run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import TypeAlias
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,24 +14,29 @@ from cells.activations import ACTIVATIONS
 from cells.checks import Unmet, naming_errors
 from cells.pointwise import check_pointwise
 
+if TYPE_CHECKING:
+    from cells.step import Gates
+
 Memory: TypeAlias = PyTree  # One array, or a tuple of them.
 Pullback = Callable[[tuple[Memory, Array]], tuple[Memory | Array, ...]]
 
 
 @dataclass(frozen=True, init=False)
 class Cell:
-    """The equations `memory, h = update(memory, *gates)`, for one step of each unit.
+    """The equations `memory, h = update(memory, *gates, **parameters)`, for one step of each unit.
 
         gate[j] = gates[j](x @ w[j] + h @ u[j] + b[j])
 
     Args:
         update: Pointwise, so that no unit reads another.
-        gates: Each gate's activation: "sigmoid", "tanh" or None.
+        gates: Each gate's activation: "sigmoid", "tanh", "relu", "hard_sigmoid",
+            "keras2_hard_sigmoid" or None.
         inputs: The gates that get `x @ w`; by default all.
-        recurrent: The gates that get `h @ u`; by default all.
+        recurrent: The gates that get `h @ u`; by default all. With none, there is no `u`.
         initial: What the memory starts from. A tuple makes `memory` a tuple of that many arrays.
-        backward: `backward(memory, *gates)` returns the function from `(d_memory, d_h)` to
-            `(d_memory, *d_gates)`. By default it is derived from `update`.
+        backward: It takes the arguments of `update`, and returns the function from `(d_memory,
+            d_h)` to `(d_memory, *d_gates, *d_parameters)`. By default it is derived.
+        parameters: The name and the initializer of each learned vector `[H]`.
 
     >>> def update(memory, forget, candidate):
     ...     memory = forget * memory + (1 - forget) * candidate
@@ -46,7 +51,14 @@ class Cell:
     recurrent: tuple[int, ...]
     initial: float | tuple[float, ...]
     backward: Callable[..., Pullback] | None
+    parameters: tuple[tuple[str, Callable[..., Array]], ...]
+    products: tuple[tuple[int, ...], ...]  # The gates of each recurrent product. The first reads h.
     holds_tracer: bool
+    h_is_memory: bool
+
+    is_staged: ClassVar[bool] = False
+    # Whether gates need be exact only to 1e-7 absolutely. Taking a gate's logarithm needs more.
+    tolerates_rounded_gates: ClassVar[bool] = False
 
     @naming_errors
     def __init__(
@@ -57,18 +69,21 @@ class Cell:
         recurrent: Sequence[int] | None = None,
         initial: float | Sequence[float] = 0.0,
         backward: Callable[..., Pullback] | None = None,
+        parameters: Mapping[str, Callable[..., Array]] | None = None,
     ) -> None:
-        if not gates or any(name not in ACTIVATIONS for name in gates):
+        if not gates or any(name not in list(ACTIVATIONS) for name in gates):
             raise Unmet(f"gates drawn from {list(ACTIVATIONS)}", repr(gates))
         vars(self).update(
             update=update,
             gates=tuple(gates),
-            inputs=_gate_numbers("inputs", inputs, len(gates)),
-            recurrent=_gate_numbers("recurrent", recurrent, len(gates)),
+            inputs=_gate_numbers("inputs", inputs, len(gates), fewest=1),
+            recurrent=_gate_numbers("recurrent", recurrent, len(gates), fewest=0),
             initial=_initial_values(initial),
             backward=backward,
+            parameters=_initializers(parameters),
         )
-        vars(self).update(holds_tracer=check_pointwise(update, self.initial, len(gates)))
+        found = check_pointwise(update, self.initial, len(gates), list(dict(self.parameters)))
+        vars(self).update(found._asdict(), products=(self.recurrent,) if self.recurrent else ())
 
     def __repr__(self) -> str:
         return f"Cell({getattr(self.update, '__name__', 'update')}, gates={self.gates})"
@@ -78,11 +93,38 @@ class Cell:
         """The numbers that `(h, memory)` start from, and return to at a reset."""
         return 0.0, self.initial
 
+    def run(self, update: Callable, memory: Memory, gate: "Gates") -> tuple[Memory, Array]:
+        """Call `update`, which is this cell's, perhaps with its backward pass attached."""
+        return update(memory, *map(gate, range(len(self.gates))), **gate.parameters)
+
     def pullback(self, memory: Memory, *gates: Array) -> Pullback:
         """The function from one step's `(d_memory, d_h)` to `(d_memory, *d_gates)`."""
         if self.backward is None:
             return jax.vjp(self.update, memory, *gates)[1]
         return self.backward(memory, *gates)
+
+
+class BuiltInCell(Cell):
+    tolerates_rounded_gates = True
+
+
+class StagedCell(BuiltInCell):
+    """A cell whose gates depend on each other, so that `update(memory, gate)` asks for each."""
+
+    is_staged = True
+
+    def __init__(
+        self,
+        update: Callable[[Array, "Gates"], tuple[Array, Array]],
+        gates: Sequence[str | None],
+        products: tuple[tuple[int, ...], ...],
+        h_is_memory: bool = False,
+    ) -> None:
+        super().__init__(lambda memory, *_: (memory, memory), gates)
+        vars(self).update(update=update, products=products, h_is_memory=h_is_memory)
+
+    def run(self, update: Callable, memory: Memory, gate: "Gates") -> tuple[Memory, Array]:
+        return update(memory, gate)
 
 
 def by_gate(gates: Sequence[int], joined: Array) -> dict[int, Array]:
@@ -93,13 +135,25 @@ def by_gate(gates: Sequence[int], joined: Array) -> dict[int, Array]:
 join = partial(jnp.concatenate, axis=-1)
 
 
-def _gate_numbers(name: str, chosen: Sequence[int] | None, count: int) -> tuple[int, ...]:
+def _gate_numbers(
+    name: str, chosen: Sequence[int] | None, count: int, fewest: int
+) -> tuple[int, ...]:
     if chosen is None:
         return tuple(range(count))
-    if not chosen or list(chosen) != [j for j in range(count) if j in chosen]:
-        needed = f"{name} to list one or more of the gates 0..{count - 1} in increasing order"
+    if len(chosen) < fewest or list(chosen) != [j for j in range(count) if j in chosen]:
+        needed = f"{name} to list {fewest} or more of the gates 0..{count - 1} in increasing order"
         raise Unmet(needed, repr(chosen))
     return tuple(chosen)
+
+
+def _initializers(parameters: object) -> tuple[tuple[str, Callable[..., Array]], ...]:
+    if parameters is None:
+        return ()
+    if not isinstance(parameters, Mapping) or not all(
+        isinstance(name, str) and callable(init) for name, init in parameters.items()
+    ):
+        raise Unmet("parameters to map names to initializers", repr(parameters), TypeError)
+    return tuple(parameters.items())
 
 
 def _initial_values(initial: object) -> float | tuple[float, ...]:

@@ -1,6 +1,7 @@
 """The check that a cell's equations treat each unit on its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +21,17 @@ MIXING = frozenset(
 MIXING_FAMILIES = ("reduce_", "arg", "scatter", "dynamic_", "slice", "random_")
 
 
-def check_pointwise(update: Callable[..., PyTree], initial: PyTree, gates: int) -> bool:
-    """Refuse an `update` that mixes units, or does not return `(memory, h)`.
+class Findings(NamedTuple):
+    holds_tracer: bool  # It closes over a value that JAX is tracing, such as a learned constant.
+    h_is_memory: bool
 
-    Returns whether it closes over a value that JAX is tracing, such as a learned constant.
-    """
-    memory = jax.tree.map(lambda _: PROBE, initial)
-    traced, result = jax.make_jaxpr(update, return_shape=True)(memory, *[PROBE] * gates)
+
+def check_pointwise(
+    update: Callable[..., PyTree], initial: PyTree, gates: int, parameters: Sequence[str]
+) -> Findings:
+    """Refuse an `update` that mixes units, or does not return `(memory, h)`."""
+    memory, named = jax.tree.map(lambda _: PROBE, initial), dict.fromkeys(parameters, PROBE)
+    traced, result = jax.make_jaxpr(update, return_shape=True)(memory, *[PROBE] * gates, **named)
     if culprit := next(filter(_mixes_units, all_equations(traced.jaxpr)), None):
         raise Unmet(
             "update to be pointwise",
@@ -36,7 +41,9 @@ def check_pointwise(update: Callable[..., PyTree], initial: PyTree, gates: int) 
     if got != needed:
         shapes = f"which for gates of shape {PROBE.shape} have shapes {needed}"
         raise Unmet(f"update to return (memory, h), {shapes}", got)
-    return any(isinstance(value, jax.core.Tracer) for value in traced.consts)
+    *memories, h = traced.jaxpr.outvars
+    holds_tracer = any(isinstance(value, jax.core.Tracer) for value in traced.consts)
+    return Findings(holds_tracer, any(h is part for part in memories))
 
 
 def _mixes_units(equation: JaxprEqn) -> bool:

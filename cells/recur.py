@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer, PRNGKeyArray
 
-from cells import equations
+from cells.backends import reference
 from cells.backends.choice import Backend, check_backend, choose, why_reference
-from cells.backends.job import Job, Result, Zoneout
+from cells.backends.job import Job, Result
 from cells.backends.timeline import Timeline
 from cells.cell import Cell
 from cells.checks import (
@@ -21,17 +21,19 @@ from cells.checks import (
     describe,
     naming_errors,
 )
+from cells.equations import with_peepholes
 from cells.masking import steps_that_carry_state
 from cells.precision import wide_dtype
 from cells.transforms.passes import Pass
 from cells.transforms.primitive import bind
 from cells.transforms.sharding import batch_parallel, likely_target, vary_together
-from cells.weights import RecurrentWeights, State, initial_state, weight_shapes
+from cells.weights import RecurrentWeights, Sizes, State, check_weights, initial_state
+from cells.zoneout import draw_seeds
 
 _SETTINGS = "cell", "time_major", "reverse", "recurrent_dropout", "zoneout", "remat", "backend"
 
 
-@partial(jax.jit, static_argnames=_SETTINGS)
+@partial(jax.jit, static_argnames=(*_SETTINGS, "inspect"))
 @naming_errors
 def recur(
     cell: Cell,
@@ -49,12 +51,14 @@ def recur(
     remat: bool = False,
     backend: str = "auto",
     first_step: Integer[Array, ""] | None = None,
+    inspect: bool = False,
 ) -> tuple[Float[Array, "B T H"], State]:
     """Run `cell` over a batch of sequences, and return every `h` and the last `(h, memory)`.
 
     A step where `mask` is false keeps the state and outputs zero, and its `x` is never used. A live
     step where `reset` is true starts a separate sequence. With `time_major`, B and T change places.
-    Zoneout draws from `key` and each step's number, which counts from `first_step` or 0.
+    Zoneout draws from `key` and each step's number, which counts from `first_step` or 0. With
+    `inspect`, a plain scan returns every step's `(h, memory, gates)` in place of its `h`.
 
     >>> import cells
     >>> weights = RecurrentWeights(jnp.ones((1, 4)), jnp.ones((1, 4)), jnp.zeros(4))
@@ -66,7 +70,7 @@ def recur(
     x = as_floating("x", x)
     if x.ndim != 3:
         raise Unmet("x with batch, time and feature axes", describe(x))
-    _check_weights(cell, weights, x.shape[2])
+    check_weights(cell, weights, x.shape[2])
     check_rate("recurrent_dropout", recurrent_dropout)
     check_rate("zoneout", zoneout)
     check_backend(backend)
@@ -76,14 +80,15 @@ def recur(
         state = state[0], state[1]  # A named tuple serves too.
     state = initial if state is None else state
     check_state(state, initial)
-    job = Job(cell, time, weights, x, state, _flags("mask", mask, x))
+    job = _job(cell, time, weights, x, state, _flags("mask", mask, x), resets=reset is not None)
 
     def run(job: Job, reset: Array | None, key: Array | None, first: Array | None) -> Result:
         job = _with_noise(_widened(job), key, recurrent_dropout, zoneout, first)
         if reset is not None:
             carries_state = steps_that_carry_state(job.live, reset, time.axis, reverse)
             job = replace(job, carries_state=carries_state)
-        return _run(vary_together(job), backend, remat)
+        job = vary_together(job)
+        return reference.inspect(job) if inspect else _run(job, backend, remat)  # type: ignore[return-value]
 
     return batch_parallel(run, x, time.batch_axis)(job, _flags("reset", reset, x), key, first_step)
 
@@ -101,13 +106,33 @@ def backend_for(
 
     def describe_job(weights: RecurrentWeights, x: Array, key: Array | None) -> Job:
         state = initial_state(cell, weights, x.shape[:1], wide_dtype(x))
-        job = Job(cell, Timeline(1), weights, x, state)
+        job = _job(cell, Timeline(1), weights, x, state, None, resets=False)
         return _with_noise(job, key, recurrent_dropout, zoneout)
 
     job = jax.eval_shape(describe_job, weights, x, key)
     if reason := why_reference("auto", job):
         return Backend("reference", reason)
     return choose("auto", job, likely_target((x, weights)))
+
+
+def _job(
+    cell: Cell,
+    time: Timeline,
+    weights: RecurrentWeights,
+    x: Array,
+    state: State,
+    live: Array | None,
+    *,
+    resets: bool,
+) -> Job:
+    """Back ends always get a bias. They get a learned initial state, whole, only with resets."""
+    dtype, learned = weights.input.dtype, resets and weights.initial is not None
+    if weights.bias is None:
+        bias = jnp.zeros(len(cell.gates) * Sizes.of(cell, weights).width, dtype)
+        weights = weights._replace(bias=bias)
+    initial = initial_state(cell, weights, (), wide_dtype(x, dtype)) if learned else None
+    cell = cell if weights.peephole is None else with_peepholes(cell)
+    return Job(cell, time, weights._replace(initial=initial), x, state, live)
 
 
 def _run(job: Job, backend: str, remat: bool) -> Result:
@@ -128,8 +153,9 @@ def _widened(job: Job) -> Job:
 def _with_noise(
     job: Job, key: Array | None, dropout: float, zoneout: float, first_step: Array | None = None
 ) -> Job:
+    job = replace(job, zoneout=zoneout)
     if key is None:
-        return replace(job, zoneout=Zoneout(zoneout) if zoneout else None)
+        return job
     dropout_key, zoneout_key = jax.random.split(key)
     if dropout:
         h = job.state[0]
@@ -139,8 +165,8 @@ def _with_noise(
         clock = jnp.arange(job.steps, dtype=jnp.uint32) + jnp.asarray(
             0 if first_step is None else first_step, jnp.uint32
         )
-        clock = clock.reshape(-1, 1, 1).swapaxes(0, job.time.axis)
-        job = replace(job, zoneout=Zoneout(zoneout, zoneout_key, clock))
+        seeds = draw_seeds(zoneout_key, clock, job.batch).swapaxes(0, job.time.axis)
+        job = replace(job, zoneout_seeds=seeds)
     return job
 
 
@@ -152,13 +178,3 @@ def _flags(name: str, flags: Array | None, x: Array) -> Array | None:
     if flags.dtype != bool:
         raise Unmet(f"a boolean {name}", describe(flags), TypeError)
     return flags[..., None]
-
-
-def _check_weights(cell: Cell, weights: RecurrentWeights, input_size: int) -> None:
-    h_size = len(weights.recurrent)
-    width = h_size if weights.projection is None else len(weights.projection)
-    for name, shape in weight_shapes(cell, input_size, width, h_size).items():
-        if (array := getattr(weights, name)) is not None:
-            check_shape(f"weights.{name}", as_floating(name, array), shape)
-    if weights.peephole is not None and cell != equations.LSTM:
-        raise Unmet("the LSTM for peephole connections", cell)

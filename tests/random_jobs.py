@@ -1,14 +1,17 @@
 """Jobs with every feature in use, for comparing one back end with another."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from recurrent_oracle import OPTIMISED, normal, random_like
 
 from cells.backends import reference
-from cells.backends.job import Job, Wanted
+from cells.backends.job import Wanted
+from cells.recur import _job
 from cells.weights import initial_state
 
 
@@ -19,7 +22,10 @@ def random_job(layer, time, steps=10, batch=2, alive=1.0, seed=2):
     state = jax.tree.map(lambda part: 0.5 + abs(part), state)
     carries_state = ~live | (normal(steps, batch, 1, seed=seed + 1) < 1)
     x = jnp.where(live, normal(steps, batch, layer.input_size), jnp.nan)
-    job = Job(layer.cell, time, weights, x, state, live, carries_state, 1 / state[0])
+    job = _job(layer.cell, time, weights, x, state, live, resets=True)
+    seeds = np.random.default_rng(seed).integers(-(2**31), 2**31, live.shape, np.int32)
+    job = replace(job, carries_state=carries_state, h_scale=1 / state[0], zoneout=layer.zoneout)
+    job = replace(job, zoneout_seeds=seeds if layer.zoneout else None)
     return job.map_steps(lambda a: a.swapaxes(0, time.axis))
 
 

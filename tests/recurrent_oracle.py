@@ -1,8 +1,12 @@
 """Recurrent layers as float64 NumPy loops over one sequence at a time, and layers to test."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from hypothesis import strategies as st
+from scipy.linalg import block_diag
 from scipy.special import expit
 
 import nnlib as nn
@@ -29,13 +33,30 @@ def scattered(memory, a, decay, b, c, np=jnp):
     return memory, memory * c
 
 
+def decaying(memory, gate, x, *, decay, shift, np=jnp):
+    memory = np.exp(-decay * decay * gate) * memory + x
+    return memory, np.cos(memory + shift)
+
+
+LEARNED = dict.fromkeys(["shift", "decay"], jax.nn.initializers.normal(1.0))
 SLSTM = nn.Cell(slstm, ("tanh", None, None, "sigmoid"), initial=(0.0, 0.0, -np.inf))
 COUPLED = nn.Cell(coupled, ("sigmoid", "tanh", "sigmoid"))
 # One gate of each kind: input only, bias only, both, and recurrent only.
 SCATTERED = nn.Cell(
     scattered, ("tanh", "sigmoid", None, "tanh"), inputs=(0, 2), recurrent=(2, 3), initial=0.5
 )
+DECAYING = nn.Cell(decaying, ("sigmoid", None), recurrent=(), parameters=LEARNED)
+FED_BACK = nn.Cell(decaying, ("hard_sigmoid", "relu"), parameters=LEARNED)
 CELLS = {"slstm": SLSTM, "coupled": COUPLED, "scattered": SCATTERED}
+CELLS |= {"decaying": DECAYING, "fed back": FED_BACK}
+NAMED = {
+    "sigmoid": expit,
+    "tanh": np.tanh,
+    "relu": lambda a: a.clip(0),
+    "hard_sigmoid": lambda a: (a + 3).clip(0, 6) / 6,
+    "keras2_hard_sigmoid": lambda a: (a + 2.5).clip(0, 5) / 5,
+    None: lambda a: a,
+}
 
 
 def make(kind, input_size=3, hidden_size=4, **options):
@@ -46,7 +67,34 @@ def make(kind, input_size=3, hidden_size=4, **options):
             return nn.Recurrent.init(key, CELLS[kind], input_size, hidden_size, **options)
         return getattr(nn, kind.upper()).init(key, input_size, hidden_size, **options)
 
-    return random_like(jax.eval_shape(init, jax.random.key(0)), scale=hidden_size**-0.5)
+    layer = random_like(jax.eval_shape(init, jax.random.key(0)), scale=hidden_size**-0.5)
+    # An sLSTM divides by one of its memories.
+    positive = [w._replace(initial=jax.tree.map(np.abs, w.initial)) for w in layer.weights]
+    return replace(layer, weights=tuple(positive))
+
+
+@st.composite
+def settings_of_a_step(draw, kinds=("lstm", "gru", "rnn", *CELLS), head_sizes=(3, 5)):
+    """The arguments of `make`, for any combination of what changes a step's equations."""
+    kind, heads = draw(st.sampled_from(kinds)), draw(st.sampled_from([1, 1, 2, 3]))
+    size, activations = (
+        st.sampled_from(head_sizes).map(lambda n: n * heads),
+        st.sampled_from(list(NAMED)),
+    )
+    options = {"kind": kind, "hidden_size": draw(size), "heads": heads}
+    options |= {name: draw(st.booleans()) for name in ("layer_norm", "learn_initial_state")}
+    options |= {"bias": not draw(st.booleans()), "zoneout": draw(st.sampled_from([0, 0.3]))}
+    if kind in ("lstm", "gru", "rnn"):
+        options["activation"] = draw(st.just("tanh") | activations)
+    if kind in ("lstm", "gru"):
+        options["gate_activation"] = draw(
+            st.sampled_from([n for n in NAMED if "sigmoid" in str(n)])
+        )
+    if kind == "lstm":
+        options |= {"peephole": draw(st.booleans()), "projection": draw(st.none() | size)}
+    if kind == "gru":
+        options["reset_after"] = draw(st.booleans())
+    return options
 
 
 def random_like(tree, seed=0, scale=1.0):
@@ -71,36 +119,62 @@ def assert_close(actual, expected, tolerance=2e-5):
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
+def dense(recurrent, H, P):
+    """`[P, gates, H]`, with each head's block on the diagonal."""
+    if recurrent is None:
+        return np.zeros((P, 0, H))
+    by_gate = np.split(recurrent, recurrent.shape[1] // H, 1)
+    return np.stack([block_diag(*np.split(m, P // len(m), 1)) for m in by_gate], 1)
+
+
 def step(layer, w, x, h, memory):
-    H = layer.hidden_size
-    xw, su, b = (a.reshape(-1, H) for a in (x @ w.input, h @ w.recurrent, w.bias))
+    """With zoneout as it is without a key."""
+    new, rate = equations(layer, w, x, h, memory), layer.zoneout
+    if not rate:
+        return new
+    return jax.tree.map(lambda o, n: n + rate * np.where(np.isinf(o), 0, o - n), (h, memory), new)
+
+
+def equations(layer, w, x, h, memory):
+    H, count = layer.hidden_size, len(layer.cell.gates)
+    u, b = dense(w.recurrent, H, len(h)), np.zeros(count * H) if w.bias is None else w.bias
+    xw, su, b = (x @ w.input).reshape(-1, H), np.tensordot(h, u, 1), b.reshape(-1, H)
 
     def gate(j, total):
         if w.gain is not None:
             total = w.gain.reshape(-1, H)[j] * (total - total.mean()) / np.sqrt(total.var() + 1e-5)
         return total + b[j]
 
+    if isinstance(layer, nn.LSTM | nn.GRU):
+        sigmoid, tanh = NAMED[layer.gate_activation], NAMED[layer.activation]
     if isinstance(layer, nn.LSTM):
         peep = np.zeros((3, H)) if w.peephole is None else w.peephole
-        f, i = (expit(gate(j, xw[j] + su[j] + peep[j] * memory)) for j in (0, 1))
-        c = f * memory + i * np.tanh(gate(2, xw[2] + su[2]))
-        h = expit(gate(3, xw[3] + su[3] + peep[2] * c)) * np.tanh(c)
+        f, i = (sigmoid(gate(j, xw[j] + su[j] + peep[j] * memory)) for j in (0, 1))
+        c = f * memory + i * tanh(gate(2, xw[2] + su[2]))
+        h = sigmoid(gate(3, xw[3] + su[3] + peep[2] * c)) * tanh(c)
         return h if w.projection is None else h @ w.projection, c
     if isinstance(layer, nn.GRU):
-        r, z = (expit(gate(j, xw[j] + su[j])) for j in (0, 1))
+        r, z = (sigmoid(gate(j, xw[j] + su[j])) for j in (0, 1))
         if layer.reset_after:
-            n = np.tanh(gate(3, xw[2]) + r * gate(2, su[2]))
+            n = tanh(gate(3, xw[2]) + r * gate(2, su[2]))
         else:
-            n = np.tanh(gate(2, xw[2] + (r * h) @ w.recurrent[:, 2 * H :]))
+            n = tanh(gate(2, xw[2] + (r * h) @ u[:, 2]))
         return (n + z * (h - n),) * 2
-    named = {"sigmoid": expit, "tanh": np.tanh, "relu": lambda a: a.clip(0), None: lambda a: a}
     if isinstance(layer, nn.RNN):
-        return (named[layer.activation](gate(0, xw[0] + su[0])),) * 2
+        return (NAMED[layer.activation](gate(0, xw[0] + su[0])),) * 2
     totals = np.zeros_like(b)
     totals[list(layer.cell.inputs)] += xw
     totals[list(layer.cell.recurrent)] += su
-    gates = [named[name](gate(j, totals[j])) for j, name in enumerate(layer.cell.gates)]
-    return layer.cell.update(memory, *gates, np=np)[::-1]
+    gates = [NAMED[name](gate(j, totals[j])) for j, name in enumerate(layer.cell.gates)]
+    return layer.cell.update(memory, *gates, **w.parameters or {}, np=np)[::-1]
+
+
+def first_state(layer, w, like):
+    fixed = jax.tree.map(np.full_like, like, (0.0, layer.cell.initial))
+    if w.initial is None:
+        return fixed
+    learned = w.initial if isinstance(w.initial, tuple) else (w.initial, w.initial)
+    return jax.tree.map(lambda a, b: a if b is None else b, fixed, learned)
 
 
 def run_sequence(layer, x, state, mask, reset):
@@ -117,7 +191,7 @@ def run_sequence(layer, x, state, mask, reset):
             current = jax.tree.map(lambda part, index=index: part[index], state)
             for n, piece in enumerate(pieces[::order]):
                 if n or (order == 1 and reset[piece[0]]):
-                    current = jax.tree.map(np.full_like, current, (0.0, layer.cell.initial))
+                    current = first_state(layer, layer.weights[index], current)
                 for t in piece[::order]:
                     current = step(layer, layer.weights[index], x[t], *current)
                     outputs[t, direction] = current[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
@@ -9,6 +10,7 @@ from jaxtyping import Array, Int, PyTree
 
 from cells.activations import activate_backward
 from cells.backends.job import Job
+from cells.backends.products import PROJECTION, Product, outer
 from cells.cell import Cell, Memory, by_gate, join
 from cells.masking import select, zero_unless
 from cells.precision import product, wide_dtype
@@ -22,7 +24,7 @@ def step_pullback(
     live: Array | None,
     carries_state: Array | None,
 ) -> Callable[[Array, Memory], tuple[State, list[Array]]]:
-    """One step's backward pass, given the memory before it and its activated gates.
+    """A plain step's backward pass, given the memory before it and its activated gates.
 
     It maps the new `(d_h, d_memory)` to the old one's, less the recurrent product's share of `d_h`,
     and to the gates' gradients before their activations.
@@ -54,38 +56,49 @@ def previous_hs(job: Job, outputs: Array, previous: Int[Array, "T B 1"]) -> Arra
     """With time first, the `h` that came into each step, for some of the `previous_steps`."""
     hs = jnp.take_along_axis(outputs, jnp.maximum(previous, 0), job.time.axis, "promise_in_bounds")
     hs, previous = (x.swapaxes(0, job.time.axis) for x in (hs, previous))
-    return job.scaled(jnp.where(previous < 0, job.state[0][None], hs.astype(job.state[0].dtype)))
+    return jnp.where(previous < 0, job.state[0][None], hs.astype(job.state[0].dtype))
 
 
 def product_gradients(
-    job: Job, hs: Array, d_totals: Mapping[tuple[int, ...], Array], dtype: DTypeLike
+    job: Job,
+    hs: Array,
+    d_results: Mapping[Product, Array],
+    dtype: DTypeLike,
+    later_rows: Mapping[Product, Array] | None = None,
 ) -> tuple[RecurrentWeights, Array]:
-    """The gradients of the weights and of `x`, each as one product over all of `job`'s steps.
+    """The gradients of the matrices, the early bias and `x`, each as one product over all steps.
 
-    `hs` are its `previous_hs`. `d_totals` maps each of the `gradient_groups` to its gates'
-    gradients, side by side.
+    `hs` are the job's `previous_hs`, which its first product reads, and `later_rows` are what any
+    others read. `d_results` maps each of the `gradient_groups` to its gates' gradients, side by
+    side, and `PROJECTION` to the gradient of that product's result.
     """
-    d_recurrent, d_input = d_totals[job.cell.recurrent], d_totals[job.cell.inputs]
+    cell, rows = job.cell, dict(later_rows or {})
+    if cell.products:
+        initial_h = 0.0 if job.weights.initial is None else job.weights.initial[0][None, None]
+        rows[cell.products[0]] = job.scaled(select(job.carries_state, hs, initial_h))
+    d_matrices = {
+        gates: outer(rows[gates], d_results[gates], dtype, len(gates), job.sizes.heads)
+        for gates in cell.products
+    }
     d_bias = {
         j: d
-        for group, ds in d_totals.items()
-        for j, d in by_gate(group, ds.sum((0, 1), dtype=wide_dtype(ds))).items()
+        for group in gradient_groups(cell)
+        for j, d in by_gate(group, d_results[group].sum((0, 1), dtype=wide_dtype(dtype))).items()
     }
-    d_weights = (
-        _outer(job.x, d_input, dtype),
-        _outer(zero_unless(job.carries_state, hs), d_recurrent, dtype),
+    d_weights = RecurrentWeights(
+        outer(job.x, d_results[cell.inputs], dtype),
+        join(list(d_matrices.values())) if d_matrices else None,
         join([d_bias[j] for j in sorted(d_bias)]),
     )
-    d_x = product("tbg,dg->tbd", d_input, job.weights.input, dtype).astype(job.x.dtype)
-    return RecurrentWeights(*(d.astype(job.weights.bias.dtype) for d in d_weights)), d_x
-
-
-def _outer(rows: Array, d: Array, dtype: DTypeLike) -> Array:
-    """The sum of outer products. einsum sorts summed axes by name, so "ab" keeps their order."""
-    return product("abi,abj->ij", rows, d, dtype)
+    if PROJECTION in rows:
+        d_projection = outer(rows[PROJECTION], d_results[PROJECTION], dtype)
+        d_weights = d_weights._replace(projection=d_projection)
+    d_x = product("tbg,dg->tbd", d_results[cell.inputs], job.weights.input, dtype)
+    wide = job.weights.bias.dtype
+    return jax.tree.map(lambda d: d.astype(wide), d_weights), d_x.astype(job.x.dtype)
 
 
 def gradient_groups(cell: Cell) -> list[tuple[int, ...]]:
     """The gates of each product, and any that have only a bias."""
     bias_only = tuple(j for j in range(len(cell.gates)) if j not in cell.recurrent + cell.inputs)
-    return [group for group in dict.fromkeys([cell.recurrent, cell.inputs, bias_only]) if group]
+    return [group for group in dict.fromkeys([*cell.products, cell.inputs, bias_only]) if group]

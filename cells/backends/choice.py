@@ -20,7 +20,6 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array
 
-from cells import equations
 from cells.backends import hopper, native, records, reference, xla
 from cells.backends.job import Gradients, Job, Result, Saved, Target, Wanted
 from cells.checks import Unmet
@@ -76,10 +75,11 @@ def why_reference(requested: str, job: Job) -> str | None:
     """Why the job runs as a plain scan on every target, if it does. Tracing can tell this."""
     if requested == "reference":
         return "it was asked for"
-    if setting := _reference_only_setting(job):
+    if job.cell.holds_tracer:
+        what = "a cell that closes over a traced value"
         if requested == "auto":
-            return f"{setting} runs only as a plain scan"
-        raise ValueError(f"backend={requested!r} cannot run {setting}; use 'auto' or 'reference'.")
+            return f"{what} runs only as a plain scan"
+        raise ValueError(f"backend={requested!r} cannot run {what}; use 'auto' or 'reference'.")
     if any(map(jax.export.is_symbolic_dim, job.x.shape)):
         return "the input's shape is symbolic"
     return "the input is empty" if 0 in job.x.shape else None
@@ -132,15 +132,3 @@ def _proven_speedup(name: str, job: Job, target: Target) -> float | str:
         if speedups[-1] <= 1:
             return f"{CHECK} did not find {name} faster on {model} at such a dtype and shape"
     return min(speedups) if speedups else f"{name} needs to know the model of the device"
-
-
-def _reference_only_setting(job: Job) -> str | None:
-    used = {
-        "zoneout": job.zoneout is not None,
-        "layer_norm": job.weights.gain is not None,
-        "projection": job.weights.projection is not None,
-        "peephole": job.weights.peephole is not None,
-        "reset_after=False": job.cell == equations.GRU_RESET_BEFORE,
-        "a cell that closes over a traced value": job.cell.holds_tracer,
-    }
-    return next((name for name, is_used in used.items() if is_used), None)

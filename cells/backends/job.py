@@ -5,15 +5,17 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import jax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int32
 
-from cells.backends.timeline import Timeline
+from cells.backends.timeline import Index, Timeline
 from cells.cell import Cell, Memory
 from cells.masking import zero_unless
-from cells.weights import RecurrentWeights, State
+from cells.step import Conditions, Step, Vectors
+from cells.weights import RecurrentWeights, Sizes, State
 
 Result = tuple[Float[Array, "T B P"], State]  # The outputs, zero at dead steps, and the last state.
 Gradients = tuple[RecurrentWeights, Array, State]
+OVER_TIME = "x", "live", "carries_state", "zoneout_seeds"  # The fields of a job with a time axis.
 
 
 class Target(NamedTuple):
@@ -32,7 +34,7 @@ class Saved(NamedTuple):
     comes first, in running order. Entries at dead steps mean nothing.
     """
 
-    totals: Float[Array, "T B gates*H"]  # Each gate before its activation.
+    totals: Float[Array, "T B gates*H"]  # As `Stages.totals` gives them.
     memories: Memory  # Each [T, B, H]: the memory before the step, and before any reset.
 
 
@@ -43,14 +45,6 @@ class Wanted:
 
     weights: bool = True
     x: bool = True
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Zoneout:
-    rate: float = field(metadata={"static": True})
-    key: PRNGKeyArray | None = None  # Each step folds in its `clock`.
-    clock: Int[Array, "T 1 1"] | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -66,7 +60,8 @@ class Job:
     live: Bool[Array, "T B 1"] | None = None
     carries_state: Bool[Array, "T B 1"] | None = None  # False where the state restarts.
     h_scale: Float[Array, "B P"] | None = None  # Recurrent dropout's factors.
-    zoneout: Zoneout | None = None
+    zoneout_seeds: Int32[Array, "T B 1"] | None = None
+    zoneout: float = field(default=0.0, metadata={"static": True})
 
     @property
     def steps(self) -> int:
@@ -82,6 +77,39 @@ class Job:
         return self.weights.bias.shape[0] // len(self.cell.gates)
 
     @property
+    def sizes(self) -> Sizes:
+        return Sizes.of(self.cell, self.weights)
+
+    @property
+    def step(self) -> Step:
+        return Step(self.cell, self.weights.projection is not None, self.zoneout)
+
+    @property
+    def vectors(self) -> Vectors:
+        return Vectors.of(self.cell, self.weights)
+
+    def conditions(self, t: Index) -> Conditions:
+        carries_state, seed = self.time.read((self.carries_state, self.zoneout_seeds), t)
+        return Conditions(carries_state, self.h_scale, seed)
+
+    @property
+    def extras(self) -> list[str]:
+        """What a step does besides one dense product and `update`. A kernel may lack some."""
+        cell, weights = self.cell, self.weights
+        used = {
+            "zoneout": self.zoneout > 0,
+            "layer_norm": weights.gain is not None,
+            "projection": weights.projection is not None,
+            "peephole": weights.peephole is not None,
+            "reset_after=False": len(cell.products) > 1,
+            "recurrent=()": not cell.products,
+            "parameters": bool(cell.parameters),
+            "heads": self.sizes.heads > 1,
+            "learn_initial_state": weights.initial is not None,
+        }
+        return [name for name, is_used in used.items() if is_used]
+
+    @property
     def differentiable(self) -> Gradients:
         """The fields that have gradients."""
         return self.weights, self.x, self.state
@@ -92,11 +120,8 @@ class Job:
 
     def map_steps(self, function: Callable[[Array], Array]) -> Self:
         """Apply `function` to each array that has a time axis."""
-        x, live, carries = jax.tree.map(function, (self.x, self.live, self.carries_state))
-        zoneout = self.zoneout
-        if zoneout is not None and zoneout.clock is not None:
-            zoneout = replace(zoneout, clock=function(zoneout.clock))
-        return replace(self, x=x, live=live, carries_state=carries, zoneout=zoneout)
+        arrays = {name: getattr(self, name) for name in OVER_TIME}
+        return replace(self, **jax.tree.map(function, arrays))
 
     def in_running_order(self) -> Self:
         """The same job with time first and running forwards, and `x` zero at dead steps."""

@@ -1,6 +1,10 @@
-"""The plain scan under ordinary autodiff: the oracle, and the home of what is not pointwise."""
+"""The plain scan under ordinary autodiff: the oracle, and the source of every other derivative."""
 
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,20 +12,29 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from cells import equations
-from cells.activations import activate
-from cells.backends.job import Gradients, Job, Result, Saved, Target, Wanted, Zoneout
+from cells.backends.job import Gradients, Job, Result, Saved, Target, Wanted
+from cells.backends.products import PROJECTION, Product, multipliers
 from cells.cell import Memory, by_gate
-from cells.masking import advance, select, zero_unless
+from cells.masking import select, zero_unless
 from cells.precision import matmul, with_operand_dtype
+from cells.step import Conditions, Stages, early_bias
 from cells.weights import State
 
-LAYER_NORM_EPSILON = 1e-5
+
+class Activations(NamedTuple):
+    """What each step computed. All are zero at dead steps."""
+
+    h: Array
+    memory: Memory
+    gates: tuple[Array, ...]
 
 
 def run(job: Job) -> Result:
-    hs, state = with_operand_dtype(_scan, job.x.dtype, job.in_running_order())
-    return zero_unless(job.live, job.time.from_running_order(hs)), state
+    return _keeping(lambda step: step.h.astype(job.x.dtype), job)
+
+
+def inspect(job: Job) -> tuple[Activations, State]:
+    return _keeping(lambda step: step, job)
 
 
 def tune(job: Job, target: Target) -> None:
@@ -39,83 +52,42 @@ def backward(
     return pull(cotangents)[0]
 
 
-def _scan(dtype: np.dtype, job: Job) -> Result:
-    def step(state: State, inputs: PyTree) -> tuple[State, Array]:
-        xw, live, carries_state, stay = inputs
-
-        def update(old: State) -> tuple[State, None]:
-            new = _update(dtype, job, xw, *old)
-            return new if job.zoneout is None else _zone_out(job.zoneout.rate, stay, old, new), None
-
-        state, _ = advance(update, state, job.cell.initial_state, live, carries_state)
-        return state, state[0]
-
-    xw = matmul(job.x, job.weights.input, dtype)
-    stay = None if job.zoneout is None else _draw_zoneout(job.zoneout, job.state)
-    if job.weights.gain is not None or job.weights.peephole is not None:
-        # These have so many intermediate values that recomputing them beats storing them.
-        policy = jax.checkpoint_policies.dots_saveable
-        step = jax.checkpoint(step, prevent_cse=False, policy=policy)
-    if job.steps == 0:  # Without `jit`, JAX refuses to scan nothing.
-        return job.time.zeros(job.state[0], 0, job.state[0].shape[1], job.x.dtype), job.state
-    state, hs = lax.scan(step, job.state, (xw, job.live, job.carries_state, stay))
-    return hs.astype(job.x.dtype), state
+def _keeping(keep: Callable[[Activations], PyTree], job: Job) -> tuple[PyTree, State]:
+    kept, state = with_operand_dtype(partial(_scan, keep), job.x.dtype, job.in_running_order())
+    return zero_unless(job.live, jax.tree.map(job.time.from_running_order, kept)), state
 
 
-def _update(dtype: np.dtype, job: Job, xw: Array, h: Array, memory: Memory) -> State:
-    cell, weights, h, wide = job.cell, job.weights, job.scaled(h), h.dtype
-    numbers = range(len(cell.gates))
-    from_input, bias = by_gate(cell.inputs, xw.astype(wide)), by_gate(numbers, weights.bias[None])
+def _scan(keep: Callable[[Activations], PyTree], dtype: np.dtype, job: Job) -> tuple[PyTree, State]:
+    cell, times, vectors = job.cell, multipliers(job, dtype), job.vectors
+    bias = by_gate(range(len(cell.gates)), early_bias(job.weights)[None])
 
-    def times(rows: Array, matrix: Array) -> Array:
-        return matmul(rows, matrix, dtype).astype(wide)
+    def step(old: State, inputs: PyTree) -> tuple[State, PyTree]:
+        xw, live, carries_state, seed = inputs
+        stages = _Plain(times, by_gate(cell.inputs, xw), bias, (job.batch, job.width))
+        conditions = Conditions(carries_state, job.h_scale, seed)
+        new, gates = job.step.take(stages, vectors, conditions, old)
+        return select(live, new, old), keep(Activations(*new, tuple(gates)))
 
-    def gate(j: int, from_state: Array | int) -> Array:
-        total = jnp.broadcast_to(from_input.get(j, 0) + from_state, (job.batch, job.width))
-        if weights.gain is not None:
-            total = _normalise(total.astype(wide)) * by_gate(numbers, weights.gain[None])[j]
-        return activate(cell.gates[j], total + bias[j])
-
-    if cell == equations.GRU_RESET_BEFORE:
-        u_gates, u_candidate = jnp.split(weights.recurrent, [2 * h.shape[1]], axis=1)
-        r, z = (gate(j, su) for j, su in by_gate((0, 1), times(h, u_gates)).items())
-        memory, h = cell.update(memory, r, z, gate(2, times(r * h, u_candidate)))
-    elif weights.peephole is not None:
-        su = by_gate(numbers, times(h, weights.recurrent))
-        peep_f, peep_i, peep_o = jnp.split(weights.peephole, 3)
-        f, i = gate(0, su[0] + peep_f * memory), gate(1, su[1] + peep_i * memory)
-        memory = equations.lstm_memory(memory, f, i, gate(2, su[2]))
-        h = equations.lstm_hidden(memory, gate(3, su[3] + peep_o * memory))
-    else:
-        su = by_gate(cell.recurrent, times(h, weights.recurrent))
-        memory, h = cell.update(memory, *(gate(j, su.get(j, 0)) for j in numbers))
-    return h if weights.projection is None else times(h, weights.projection), memory
+    xw = matmul(job.x, job.weights.input, dtype).astype(job.state[0].dtype)
+    # Without `jit`, JAX refuses to scan nothing.
+    with jax.disable_jit(False) if job.steps == 0 else nullcontext():
+        state, kept = lax.scan(
+            step, job.state, (xw, job.live, job.carries_state, job.zoneout_seeds)
+        )
+    return kept, state
 
 
-def _normalise(x: Array) -> Array:
-    centred = x - x.mean(-1, keepdims=True)
-    return centred * lax.rsqrt(jnp.mean(centred**2, -1, keepdims=True) + LAYER_NORM_EPSILON)
+@dataclass
+class _Plain(Stages):
+    times: Mapping[Product, Callable[[Array], Array]]
+    from_input: Mapping[int, Array]
+    bias: Mapping[int, Array]
+    shape: tuple[int, int]
 
+    def totals(self, gates: tuple[int, ...], rows: Array | None) -> list[Array]:
+        from_state = {} if rows is None else by_gate(gates, self.times[gates](rows))
+        sums = (self.from_input.get(j, 0) + from_state.get(j, 0) + self.bias[j] for j in gates)
+        return [jnp.broadcast_to(total, self.shape) for total in sums]
 
-def _draw_zoneout(zoneout: Zoneout, state: State) -> tuple[Array, Array] | None:
-    """Which units of `h` and of the memory stay as they are, at each step."""
-    if zoneout.key is None or zoneout.clock is None:
-        return None
-    h, memory, *_ = jax.tree.leaves(state)
-    keys = jax.vmap(partial(jax.random.fold_in, zoneout.key))(zoneout.clock.ravel())
-    shape = h.shape[0], h.shape[1] + memory.shape[1]
-    stay = jax.vmap(partial(jax.random.bernoulli, p=jnp.float32(zoneout.rate), shape=shape))(keys)
-    return stay[..., : h.shape[1]], stay[..., h.shape[1] :]
-
-
-def _zone_out(rate: float, stay: tuple[Array, Array] | None, old: State, new: State) -> State:
-    """Krueger et al. (2017): keep units at random in training, and else by expectation."""
-    if rate == 1:
-        return old
-    if stay is None:
-        # A memory that starts at -inf has no value yet to blend with.
-        old = jax.tree.map(lambda o, n: jnp.where(jnp.isinf(o), n, o), old, new)
-        return jax.tree.map(lambda o, n: rate * o + (1 - rate) * n, old, new)
-    h_is_memory = any(new[0] is part for part in jax.tree.leaves(new[1]))
-    stay_h, stay_memory = stay[1] if h_is_memory else stay[0], stay[1]
-    return select(stay_h, old[0], new[0]), select(stay_memory, old[1], new[1])
+    def project(self, rows: Array) -> Array:
+        return self.times[PROJECTION](rows)

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from cells.backends.job import Job
+from cells.backends.job import OVER_TIME, Job
 
 
 def can_fold(axes: Job) -> bool:
-    """Whether members, mapped along `axes`, can be rows of one batch. Zoneout draws by the row."""
-    return not jax.tree.leaves(axes.weights) and axes.zoneout is None
+    """Whether members, mapped along `axes`, can be rows of one batch."""
+    return not jax.tree.leaves(axes.weights)
 
 
 def fold(job: Job, axes: Job, size: int, depth: int) -> Job:
@@ -33,7 +33,7 @@ def fold(job: Job, axes: Job, size: int, depth: int) -> Job:
 
         return jax.tree.map(each, getattr(job, name), getattr(axes, name))
 
-    batch_axes = dict.fromkeys(["x", "live", "carries_state"], job.time.batch_axis)
+    batch_axes = dict.fromkeys(OVER_TIME, job.time.batch_axis)
     batch_axes |= {"state": 0, "h_scale": 0}
     return replace(job, **{name: merge(name, axis) for name, axis in batch_axes.items()})
 

@@ -136,7 +136,7 @@ def _backward_rule(plan: Pass, residuals: PyTree, cotangents: Result) -> tuple[J
         None if d is None else jax.tree.map(batching.sum_over_sharing_members, d, arrays)
         for d, arrays in zip(gradients, job.differentiable, strict=True)
     )
-    return (Job(job.cell, job.time, d_weights, d_x, d_state),)  # type: ignore[arg-type]
+    return (jax.tree.map(lambda _: None, job).with_differentiable((d_weights, d_x, d_state)),)
 
 
 _with_gradient.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)

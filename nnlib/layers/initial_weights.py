@@ -1,38 +1,68 @@
 """Drawing a recurrent layer's first weights."""
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from cells import RecurrentWeights
+from cells import Cell, RecurrentWeights
+from cells.weights import Sizes, weight_shapes
 from nnlib.layers.layer import Initializer, draw, uniform
 
 
-def initializers(
-    hidden_size: int, init: Initializer | None, bias_init: Initializer | None, used: Collection[str]
-) -> dict[str, Initializer]:
-    """One for each field of `RecurrentWeights` that is required or `used`."""
-    default = uniform(hidden_size)
-    matrix = init or default
-    required = {"input": matrix, "recurrent": matrix, "bias": bias_init or default}
-    optional = {"peephole": default, "projection": matrix, "gain": jax.nn.initializers.ones}
-    return required | {field: optional[field] for field in used}
+@dataclass(frozen=True)
+class Recipe:
+    """What to draw. `used` names the arrays of `RecurrentWeights` that there are."""
 
+    cell: Cell
+    used: Collection[str]
+    dtype: DTypeLike
+    init: Initializer | None
+    recurrent_init: Initializer | None
+    bias_init: Initializer | None
 
-def draw_weights(
-    key: PRNGKeyArray,
-    shapes: Sequence[Mapping[str, tuple[int, ...]]],
-    rules: Mapping[str, Initializer],
-    dtype: DTypeLike,
-) -> tuple[RecurrentWeights, ...]:
-    """A field's key does not depend on which others are used, nor on the stack's depth."""
+    def draw(self, key: PRNGKeyArray, sizes: Sizes) -> RecurrentWeights:
+        """A field's key does not depend on which others are used."""
+        default, shapes = uniform(sizes.width), weight_shapes(self.cell, sizes)
+        rules = {
+            "input": self.init or default,
+            "recurrent": self._recurrent(sizes),
+            "bias": self.bias_init or default,
+            "peephole": default,
+            "projection": self.init or default,
+            "gain": jax.nn.initializers.ones,
+        }
+        keys = dict(zip(shapes, jax.random.split(key, len(shapes)), strict=True))
+        drawn: dict[str, PyTree] = {
+            name: draw(rule, keys[name], shapes[name], self.dtype) if name in self.used else None
+            for name, rule in rules.items()
+        }
+        parameters = {
+            name: draw(rule, jax.random.fold_in(key, len(shapes) + n), (sizes.width,), self.dtype)
+            for n, (name, rule) in enumerate(self.cell.parameters)
+        }
+        return RecurrentWeights(**drawn, parameters=parameters or None)
 
-    def draw_one(index: int, shapes: Mapping[str, tuple[int, ...]]) -> RecurrentWeights:
-        split = jax.random.split(jax.random.fold_in(key, index), len(shapes))
-        keys = dict(zip(shapes, split, strict=True))
-        drawn = {name: draw(rule, keys[name], shapes[name], dtype) for name, rule in rules.items()}
-        return RecurrentWeights(**drawn)
+    def initial(self, sizes: Sizes) -> PyTree:
+        """The cell's own `(h, memory)`, to learn from. A memory at infinity cannot be learned."""
 
-    return tuple(draw_one(index, each) for index, each in enumerate(shapes))
+        def memory(value: float) -> Array | None:
+            return jnp.full(sizes.width, value, self.dtype) if math.isfinite(value) else None
+
+        return jnp.zeros(sizes.h, self.dtype), jax.tree.map(memory, self.cell.initial)
+
+    def _recurrent(self, sizes: Sizes) -> Initializer:
+        block, rule = sizes.width // sizes.heads, self.recurrent_init
+        if rule is None:
+            return self.init or uniform(block)
+
+        def by_blocks(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+            """Each gate of each head on its own, so that each can be orthogonal."""
+            keys = jax.random.split(key, shape[1] // block)
+            return jnp.concatenate([rule(each, (shape[0], block), dtype) for each in keys], 1)
+
+        return by_blocks

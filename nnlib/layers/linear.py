@@ -22,7 +22,7 @@ class Linear(Layer):
     """
 
     weight: Float[Array, "input output"]
-    bias: Float[Array, " output"]
+    bias: Float[Array, " output"] | None
 
     @classmethod
     @naming_errors
@@ -32,6 +32,7 @@ class Linear(Layer):
         input_size: int,
         output_size: int,
         *,
+        bias: bool = True,
         init: Initializer | None = None,
         bias_init: Initializer | None = None,
         dtype: DTypeLike = jnp.float32,
@@ -39,9 +40,10 @@ class Linear(Layer):
         """By default, weight and bias are uniform within ±1/√input_size."""
         check_init(dtype, input_size=input_size, output_size=output_size)
         weight_key, bias_key = jax.random.split(key)
+        default = uniform(input_size)
         return cls(
-            weight=draw(init or uniform(input_size), weight_key, (input_size, output_size), dtype),
-            bias=draw(bias_init or uniform(input_size), bias_key, (output_size,), dtype),
+            weight=draw(init or default, weight_key, (input_size, output_size), dtype),
+            bias=draw(bias_init or default, bias_key, (output_size,), dtype) if bias else None,
         )
 
     @naming_errors
@@ -58,8 +60,9 @@ def _affine(layer: Linear, x: Array) -> Array:
         as_rows = platform == "cpu" and not is_partitioned(x)
         rows = x.reshape(-1, x.shape[-1]) if as_rows else x
         total = matmul(rows, jnp.asarray(layer.weight), operand_dtype(x.dtype, platform))
-        bias = lax.broadcast_to_rank(jnp.asarray(layer.bias, total.dtype), total.ndim)
-        total = (total + bias).astype(x.dtype)
+        if layer.bias is not None:
+            total += lax.broadcast_to_rank(jnp.asarray(layer.bias, total.dtype), total.ndim)
+        total = total.astype(x.dtype)
         if as_rows:
             return lax.optimization_barrier(total).reshape(*x.shape[:-1], total.shape[-1])
         return total

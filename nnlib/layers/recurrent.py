@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from cells import Cell, equations
+from cells.activations import check_activation
 from cells.checks import Unmet, naming_errors
 from cells.weights import State
 from nnlib.layers.layer import Initializer, setting
@@ -25,8 +26,12 @@ class Options(TypedDict, total=False):
     recurrent_dropout: float  # On the `h` that enters the gates; one mask a sequence.
     zoneout: float
     layer_norm: bool
+    heads: int  # The recurrent matrix has this many blocks on its diagonal; 1 by default.
+    bias: bool  # True by default.
+    learn_initial_state: bool
     remat: bool
     init: Initializer | None  # Like `bias_init`, uniform within ±1/√hidden_size by default.
+    recurrent_init: Initializer | None  # Drawn for each gate and head; `init` by default.
     bias_init: Initializer | None
     dtype: DTypeLike  # The parameters'; float32 by default.
 
@@ -36,7 +41,19 @@ class LSTMState(NamedTuple):
     c: Float[Array, "*B stack H"]
 
 
-class LSTM(Stack):
+class _Gated(Stack):
+    """`activation` stands for the equations' tanh, and `gate_activation` for their sigmoid."""
+
+    activation: str | None = setting(default="tanh")
+    gate_activation: str | None = setting(default="sigmoid")
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        check_activation("activation", self.activation)
+        check_activation("gate_activation", self.gate_activation)
+
+
+class LSTM(_Gated):
     """Long short-term memory (Hochreiter and Schmidhuber, 1997). The state is `(h, c)`.
 
         f, i, g, o = x @ input + h @ recurrent + bias
@@ -53,7 +70,7 @@ class LSTM(Stack):
 
     @property
     def cell(self) -> Cell:
-        return equations.LSTM
+        return equations.lstm_cell(self.activation, self.gate_activation)
 
     @classmethod
     @naming_errors
@@ -63,6 +80,8 @@ class LSTM(Stack):
         input_size: int,
         hidden_size: int,
         *,
+        activation: str | None = "tanh",
+        gate_activation: str | None = "sigmoid",
         forget_bias: float = 0.0,
         peephole: bool = False,
         projection: int | None = None,
@@ -70,11 +89,17 @@ class LSTM(Stack):
     ) -> Self:
         """
         Args:
+            activation, gate_activation: In place of tanh and of sigmoid; see `Cell`'s `gates`.
             forget_bias: Added to the forget gate's initial bias.
             peephole: Let `f` and `i` see the old `c`, and `o` the new one.
             projection: Multiply `h` by a matrix that makes it this wide.
         """
-        lstm = cls._init(key, input_size, hidden_size, {}, peephole, projection, **options)
+        own = {"activation": activation, "gate_activation": gate_activation}
+        lstm = cls._init(key, input_size, hidden_size, own, peephole, projection, **options)
+        if lstm.weights[0].bias is None:
+            if forget_bias:
+                raise Unmet("a bias to add forget_bias to", "bias=False")
+            return lstm
         extra = jnp.where(jnp.arange(4 * hidden_size) < hidden_size, forget_bias, 0)
         weights = [w._replace(bias=w.bias + extra.astype(w.bias.dtype)) for w in lstm.weights]
         return replace(lstm, weights=tuple(weights))
@@ -92,8 +117,11 @@ class _MemoryIsOutput(Stack):
     def _from_state(self, state: Array) -> State:
         return state, state
 
+    def _to_learned(self, initial: State) -> Array:
+        return initial[1]
 
-class GRU(_MemoryIsOutput):
+
+class GRU(_MemoryIsOutput, _Gated):
     """Gated recurrent unit (Cho et al., 2014). The state is `h`.
 
         r, z = sigmoid(x @ input + h @ recurrent + bias)
@@ -112,7 +140,7 @@ class GRU(_MemoryIsOutput):
 
     @property
     def cell(self) -> Cell:
-        return equations.GRU if self.reset_after else equations.GRU_RESET_BEFORE
+        return equations.gru_cell(self.activation, self.gate_activation, self.reset_after)
 
     @classmethod
     @naming_errors
@@ -122,10 +150,25 @@ class GRU(_MemoryIsOutput):
         input_size: int,
         hidden_size: int,
         *,
+        activation: str | None = "tanh",
+        gate_activation: str | None = "sigmoid",
         reset_after: bool = True,
         **options: Unpack[Options],
     ) -> Self:
-        return cls._init(key, input_size, hidden_size, {"reset_after": reset_after}, **options)
+        """`activation` and `gate_activation` stand in place of tanh and of sigmoid."""
+        own = {
+            "activation": activation,
+            "gate_activation": gate_activation,
+            "reset_after": reset_after,
+        }
+        return cls._init(key, input_size, hidden_size, own, **options)
+
+    def _shown_gates(self, gates: tuple[Array, ...]) -> tuple[Array, ...]:
+        """r, z and n."""
+        if not self.reset_after:
+            return gates
+        r, z, from_state, from_input = gates
+        return r, z, equations.gru_candidate(r, from_state, from_input, self.activation)
 
 
 class RNN(_MemoryIsOutput):
@@ -135,16 +178,15 @@ class RNN(_MemoryIsOutput):
     RNN(3 → 4, layers=1, activation='relu', float32; 32 parameters)
     """
 
-    activation: str = setting(default="tanh")
+    activation: str | None = setting(default="tanh")
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        if self.activation not in equations.RNN:
-            raise Unmet(f"an activation in {list(equations.RNN)}", repr(self.activation))
+        check_activation("activation", self.activation)
 
     @property
     def cell(self) -> Cell:
-        return equations.RNN[self.activation]
+        return equations.rnn_cell(self.activation)
 
     @classmethod
     @naming_errors
@@ -154,7 +196,7 @@ class RNN(_MemoryIsOutput):
         input_size: int,
         hidden_size: int,
         *,
-        activation: str = "tanh",
+        activation: str | None = "tanh",
         **options: Unpack[Options],
     ) -> Self:
         return cls._init(key, input_size, hidden_size, {"activation": activation}, **options)

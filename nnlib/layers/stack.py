@@ -1,6 +1,8 @@
 """What the recurrent layers share: depth, directions, state, and their calls."""
 
+import math
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,15 +14,26 @@ from jaxtyping import Array, Float, PRNGKeyArray
 import cells
 from cells import Backend, Cell, RecurrentWeights
 from cells.backends.choice import check_backend
-from cells.checks import Unmet, check_rate, check_shape, check_state, describe, naming_errors
+from cells.backends.reference import Activations
+from cells.checks import (
+    Unmet,
+    check_rate,
+    check_shape,
+    check_state,
+    describe,
+    naming_errors,
+    outline,
+)
 from cells.masking import zero_unless
 from cells.precision import wide_dtype
 from cells.recur import backend_for
-from cells.weights import State, initial_state, weight_shapes
-from nnlib.layers.initial_weights import draw_weights, initializers
+from cells.weights import Sizes, State, initial_state
+from nnlib.layers.initial_weights import Recipe
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, check_single, setting
 from nnlib.layers.padding import as_array, check_padding, live_steps
 from nnlib.ops import dropout
+
+INSPECT = "inspect"  # In place of a back end.
 
 
 class Stack(Layer):
@@ -66,12 +79,16 @@ class Stack(Layer):
 
     @property
     def hidden_size(self) -> int:
-        return self.weights[0].bias.shape[-1] // len(self.cell.gates)
+        return Sizes.of(self.cell, self.weights[0]).width
+
+    @property
+    def heads(self) -> int:
+        return Sizes.of(self.cell, self.weights[0]).heads
 
     @property
     def output_size(self) -> int:
         """The width of the outputs: that of `h`, times the directions."""
-        return self.directions * self.weights[0].recurrent.shape[-2]
+        return self.directions * Sizes.of(self.cell, self.weights[0]).h
 
     @naming_errors
     def __call__(
@@ -85,10 +102,11 @@ class Stack(Layer):
         key: PRNGKeyArray | None = None,
         backend: str = "auto",
     ) -> tuple[Float[Array, "*B T output"], Any]:
-        """Run over a batch `[B, T, D]` or one sequence `[T, D]`; return outputs and the last state.
+        """Run over `[B, T, D]`, where B is any number of axes; return outputs and the last state.
 
         Args:
-            state: Where to start, as `initial_state` or an earlier call returns it.
+            state: Where to start, as `initial_state` or an earlier call returns it. Without B,
+                all sequences share it.
             lengths: `[B]`, in 0..T. Later steps are dead: they keep the state and output zero, and
                 what `x` holds there reaches no value and no gradient.
             mask: `[B, T]`, nonzero at live steps, in place of `lengths`. It may have holes.
@@ -102,6 +120,26 @@ class Stack(Layer):
         return _run(self, x, state, lengths, mask, as_array(reset), key, backend)
 
     @naming_errors
+    def inspect(
+        self,
+        x: Float[ArrayLike, "*B T D"],
+        state: Any = None,
+        *,
+        lengths: Any = None,
+        mask: Any = None,
+        reset: Any = None,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Activations, ...]:
+        """Every step's `h`, `memory` and activated `gates`, for each entry of `weights`.
+
+        It takes a call's arguments, runs as a plain scan, and is differentiable.
+        """
+        x = self._as_sequences(x)
+        lengths, mask = check_padding(x.shape[:-1], lengths, mask, self._time_axis)
+        found, _ = _run(self, x, state, lengths, mask, as_array(reset), key, INSPECT)
+        return tuple(each._replace(gates=self._shown_gates(each.gates)) for each in found)
+
+    @naming_errors
     def step(
         self,
         x: Float[ArrayLike, "*B D"],
@@ -111,21 +149,25 @@ class Stack(Layer):
         reset: Any = None,
         key: PRNGKeyArray | None = None,
     ) -> tuple[Float[Array, "*B output"], Any]:
-        """One step of `[B, D]` or `[D]`, with `mask` and `reset` of shape `[B]` or `[]`."""
+        """One step of `[B, D]`, with `mask` and `reset` of shape `[B]`. B is any number of axes."""
         return _step(self, as_array(x), state, as_array(mask), as_array(reset), key)
 
-    def initial_state(self, batch_size: int | None = None) -> Any:
+    def initial_state(self, batch_size: int | Sequence[int] | None = None) -> Any:
         """The state `[B, layers * directions, H]` that sequences start from; None drops B."""
-        batch = () if batch_size is None else (batch_size,)
-        dtype = wide_dtype(self.weights[0].bias.dtype)
-        leading = *batch, len(self.weights)
-        return self._to_state(initial_state(self.cell, self.weights[0], leading, dtype))
+        sizes = batch_size if isinstance(batch_size, Sequence) else [batch_size]
+        batch, dtype = () if batch_size is None else sizes, wide_dtype(self.weights[0].input.dtype)
+        if self.weights[0].initial is None:
+            leading = *batch, len(self.weights)
+            return self._to_state(initial_state(self.cell, self.weights[0], leading, dtype))
+        states = [initial_state(self.cell, _unwrapped(w), (*batch, 1), dtype) for w in self.weights]
+        return self._to_state(jax.tree.map(lambda *parts: jnp.concatenate(parts, -2), *states))
 
     @naming_errors
     def backend_for(self, x: ArrayLike, *, key: PRNGKeyArray | None = None) -> Backend:
         """The back end that `"auto"` takes for this call, and why."""
         x = self._as_sequences(x)
-        batch_first = x[None] if x.ndim == 2 else x.swapaxes(0, 1) if self.time_major else x
+        x = _with_one_batch_axis(x, int(self.time_major), x.ndim - 2)
+        batch_first = x.swapaxes(0, 1) if self.time_major else x
         rates = {"recurrent_dropout": self.recurrent_dropout, "zoneout": self.zoneout}
         return backend_for(self.cell, _unwrapped(self.weights[0]), batch_first, key=key, **rates)
 
@@ -136,6 +178,13 @@ class Stack(Layer):
     def _from_state(self, state: Any) -> State:
         return state
 
+    def _to_learned(self, initial: State) -> Any:
+        """`weights.initial`, from the cell's `(h, memory)`."""
+        return initial
+
+    def _shown_gates(self, gates: tuple[Array, ...]) -> tuple[Array, ...]:
+        return gates
+
     @property
     def _time_axis(self) -> int:
         return 0 if self.time_major else -1
@@ -143,17 +192,19 @@ class Stack(Layer):
     def _as_sequences(self, x: Any) -> Array:
         check_single(self.weights[0].input, 2)
         x = as_input("x", x, self.input_size)
-        if x.ndim not in (2, 3):
+        if x.ndim < 2:
             batched = "[T, B, D]" if self.time_major else "[B, T, D]"
             raise Unmet(f"x of shape {batched} or [T, D]", describe(x))
         return x
 
     def _summary(self) -> list[str]:
         first, (_, *settings) = self.weights[0], super()._summary()
-        if not all(getattr(array, "ndim", 0) >= 2 for array in (first.input, first.recurrent)):
+        matrices = first.input, first.recurrent, first.projection
+        if first.input is None or any(getattr(m, "ndim", 0) < 2 for m in matrices if m is not None):
             return settings  # A tree of the layer's structure, such as one of shardings.
-        parts = {name: array for name, array in first._asdict().items() if array is not None}
-        extras = [f"{name}={describe(array)}" for name, array in list(parts.items())[3:]]
+        optional = list(first._asdict().items())[3:]
+        extras = [f"{name}={outline(tree)}" for name, tree in optional if tree is not None]
+        extras += [f"heads={self.heads}"] * (self.heads > 1) + ["bias=False"] * (first.bias is None)
         sizes = [f"{self.input_size} → {self.hidden_size}", f"layers={self.layers}"]
         return [*sizes, *settings, *extras, str(first.input.dtype)]
 
@@ -169,8 +220,12 @@ class Stack(Layer):
         /,
         *,
         layers: int = 1,
+        heads: int = 1,
         layer_norm: bool = False,
+        bias: bool = True,
+        learn_initial_state: bool = False,
         init: Initializer | None = None,
+        recurrent_init: Initializer | None = None,
         bias_init: Initializer | None = None,
         dtype: DTypeLike = jnp.float32,
         **settings: Any,
@@ -178,20 +233,35 @@ class Stack(Layer):
         """Draw the weights. `own` holds the subclass's settings, and `settings` the user's."""
         name, h_size = cls.__name__, hidden_size if projection is None else projection
         sizes = {"input_size": input_size, "hidden_size": hidden_size, "projection": h_size}
-        check_init(dtype, layers=layers, **sizes)
+        check_init(dtype, layers=layers, heads=heads, **sizes)
+        if hidden_size % heads or h_size % heads:
+            divided = f"hidden_size ({hidden_size})" + f" and projection ({h_size})" * bool(
+                projection
+            )
+            raise Unmet(f"heads to divide {divided}", heads)
         if unknown := settings.keys() - (Stack.__dataclass_fields__.keys() - {"weights"}):
             raise TypeError(f"{name} has no setting {', '.join(sorted(unknown))}.")
         empty = cls(weights=(), **own, **settings)
         if empty.dropout and layers == 1:
             _warn_of_idle_dropout(name)
 
-        extras = {"peephole": peephole, "projection": projection, "gain": layer_norm}
-        used = [field for field, is_used in extras.items() if is_used]
-        widths = [input_size] * empty.directions
-        widths += [empty.directions * h_size] * (empty.directions * (layers - 1))
-        shapes = [weight_shapes(empty.cell, width, hidden_size, h_size) for width in widths]
-        rules = initializers(hidden_size, init, bias_init, used)
-        return cls(weights=draw_weights(key, shapes, rules, dtype), **own, **settings)
+        arrays = {
+            "input": True,
+            "recurrent": empty.cell.recurrent,
+            "bias": bias,
+            "gain": layer_norm,
+        }
+        arrays |= {"peephole": peephole, "projection": projection}
+        used = [field for field, is_used in arrays.items() if is_used]
+        recipe, weights = Recipe(empty.cell, used, dtype, init, recurrent_init, bias_init), []
+        for index in range(layers * empty.directions):
+            size = input_size if index < empty.directions else empty.directions * h_size
+            each = Sizes(size, hidden_size, h_size, heads)
+            initial = empty._to_learned(recipe.initial(each)) if learn_initial_state else None
+            weights.append(
+                recipe.draw(jax.random.fold_in(key, index), each)._replace(initial=initial)
+            )
+        return cls(weights=tuple(weights), **own, **settings)
 
 
 @partial(jax.jit, static_argnums=7)
@@ -205,30 +275,48 @@ def _run(
     key: Any,
     backend: str,
     clock: Array | None = None,
-) -> tuple[Array, Any]:
-    name, batch_axis = type(layer).__name__, 1 if layer.time_major else 0
-    single = x.ndim == 2
-    initial = layer.initial_state(None if single else x.shape[batch_axis])
-    if state is None:
-        state = jax.tree.map(lambda part: part.astype(wide_dtype(x)), initial)
-    elif isinstance(initial, tuple) and isinstance(state, tuple | list) and len(state) == 2:
-        state = layer._to_state(tuple(state))
-    check_state(state, initial)
+) -> tuple[Any, Any]:
+    axis = int(layer.time_major)
+    batch = x.shape[axis:][: x.ndim - 2]
+    state = _starting_state(layer, state, batch, wide_dtype(x))
     if reset is not None:
         check_shape("reset", reset, x.shape[:-1])
         reset = reset.astype(bool)
     x, mask = live_steps(x, lengths, mask, layer._time_axis)
 
-    if single:
-        x, mask, reset = jax.tree.map(lambda a: jnp.expand_dims(a, batch_axis), (x, mask, reset))
-        state = jax.tree.map(lambda part: part[None], state)
-    with jax.named_scope(name):
-        x, parts = _through_layers(
+    x, mask, reset = jax.tree.map(
+        lambda a: _with_one_batch_axis(a, axis, len(batch)), (x, mask, reset)
+    )
+    state = jax.tree.map(lambda part: _with_one_batch_axis(part, 0, len(batch)), state)
+    with jax.named_scope(type(layer).__name__):
+        results = _through_layers(
             layer, x, layer._from_state(state), mask, reset, key, backend, clock
         )
-    if single:
-        x, parts = x.squeeze(batch_axis), jax.tree.map(lambda part: part[0], parts)
-    return x, layer._to_state(parts)
+
+    def with_batch_axes(axis: int, tree: Any) -> Any:
+        return jax.tree.map(
+            lambda a: a.reshape(*a.shape[:axis], *batch, *a.shape[axis + 1 :]), tree
+        )
+
+    return with_batch_axes(axis, results[0]), layer._to_state(with_batch_axes(0, results[1]))
+
+
+def _starting_state(layer: Stack, state: Any, batch: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """The given state, or else the initial one, for each sequence."""
+    initial = layer.initial_state(batch)
+    if state is None:
+        return jax.tree.map(lambda part: part.astype(dtype), initial)
+    if isinstance(initial, tuple) and isinstance(state, tuple | list) and len(state) == 2:
+        state = layer._to_state(tuple(state))
+    shapes = [jnp.shape(part) for part in jax.tree.leaves(state)]
+    if shapes == [part.shape[-2:] for part in jax.tree.leaves(initial)]:
+        state = jax.tree.map(lambda part: jnp.broadcast_to(part, (*batch, *part.shape)), state)
+    check_state(state, initial)
+    return state
+
+
+def _with_one_batch_axis(a: Array, axis: int, count: int) -> Array:
+    return a.reshape(*a.shape[:axis], math.prod(a.shape[axis:][:count]), *a.shape[axis + count :])
 
 
 def _through_layers(
@@ -240,11 +328,13 @@ def _through_layers(
     key: Any,
     backend: str,
     clock: Array | None,
-) -> tuple[Array, State]:
+) -> tuple[Any, State]:
+    """The top layer's outputs, or with `INSPECT` all the `Activations`, and the last state."""
+
     def key_for(use: int) -> Any:
         return None if key is None else jax.random.fold_in(key, use)
 
-    def recur(index: int, x: Array) -> tuple[Array, State]:
+    def recur(index: int, x: Array) -> tuple[Any, State]:
         return cells.recur(
             layer.cell,
             _unwrapped(layer.weights[index]),
@@ -258,22 +348,24 @@ def _through_layers(
             recurrent_dropout=layer.recurrent_dropout,
             zoneout=layer.zoneout,
             remat=layer.remat,
-            backend=backend,
             first_step=clock,
+            **{"inspect": True} if backend == INSPECT else {"backend": backend},
         )
 
     if key is not None and layer.dropout and layer.layers == 1:
         _warn_of_idle_dropout(type(layer).__name__)  # `dataclasses.replace` may have set it.
-    finals: list[State] = []
+    results: list[tuple[Any, State]] = []
     for first in range(0, len(layer.weights), layer.directions):
         if first and layer.dropout:
             between = key_for(len(layer.weights) + first)
             between = between if clock is None else jax.random.fold_in(between, clock)
             x = dropout(between, x, layer.dropout)
-        results = [recur(first + direction, x) for direction in range(layer.directions)]
-        x = jnp.concatenate([outputs for outputs, _ in results], axis=-1)
-        finals += [final for _, final in results]
-    return x, jax.tree.map(lambda *parts: jnp.stack(parts, axis=1), *finals)
+        results += [recur(first + direction, x) for direction in range(layer.directions)]
+        hs = [found.h if backend == INSPECT else found for found, _ in results[first:]]
+        x = jnp.concatenate(hs, axis=-1).astype(x.dtype)
+    found, finals = zip(*results, strict=True)
+    state = jax.tree.map(lambda *parts: jnp.stack(parts, axis=1), *finals)
+    return found if backend == INSPECT else x, state
 
 
 def _warn_of_idle_dropout(name: str) -> None:
@@ -286,7 +378,15 @@ def _warn_of_idle_dropout(name: str) -> None:
 
 def _unwrapped(weights: RecurrentWeights) -> RecurrentWeights:
     """Leaves may be wrapped, as Flax NNX wraps them."""
-    return RecurrentWeights._make(None if a is None else jnp.asarray(a) for a in weights)
+
+    def unwrap(tree: Any) -> Any:
+        if isinstance(tree, dict):
+            return {name: unwrap(each) for name, each in tree.items()}
+        if isinstance(tree, tuple):
+            return tuple(map(unwrap, tree))
+        return None if tree is None else jnp.asarray(tree)
+
+    return RecurrentWeights(*unwrap(weights))
 
 
 @jax.jit
@@ -295,8 +395,6 @@ def _step(layer: Stack, x: Array, state: Any, mask: Any, reset: Any, key: Any) -
         raise Unmet("a layer that runs forwards only", "one that is bidirectional or reverse")
     check_single(layer.weights[0].input, 2)
     x = as_input("x", x, layer.input_size)
-    if x.ndim > 2:
-        raise Unmet("x of shape [B, D] or [D]", describe(x))
     for flag_name, flag in {"mask": mask, "reset": reset}.items():
         if flag is not None:
             check_shape(flag_name, flag, x.shape[:-1])

@@ -44,9 +44,10 @@ def test_ordinary_pointwise_functions_are_accepted():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"gates": ["relu"]}, "gates drawn from"),
+        ({"gates": ["elu"]}, "gates drawn from"),
         ({"inputs": [1]}, "inputs to list"),
-        ({"recurrent": []}, "recurrent to list"),
+        ({"inputs": []}, "inputs to list"),
+        ({"recurrent": [0, 0]}, "recurrent to list"),
         ({"initial": np.zeros(3)}, "initial to be a number"),
         ({"update": lambda memory, gate: gate}, r"return \(memory, h\)"),
     ],
@@ -58,7 +59,7 @@ def test_a_malformed_cell_is_refused(arguments, message):
 
 def test_recur_names_weights_and_masks_that_do_not_fit():
     (weights,), x = make("lstm").weights, normal(2, 5, 3)
-    with pytest.raises(ValueError, match=r"weights.input of shape \[3, 12\].*\[3, 16\]"):
+    with pytest.raises(ValueError, match=r"weights.input of shape \[3, 3 \* H\].*\[3, 16\]"):
         cells.recur(cells.GRU, weights, x)
     with pytest.raises(TypeError, match="boolean mask"):
         cells.recur(cells.LSTM, weights, x, mask=x[..., 0])

@@ -23,6 +23,8 @@ def unsupported_reason(job: Job, target: Target) -> str | None:
         return f"the Hopper kernel needs a float32 state, not {job.state[0].dtype}"
     if job.width > MAX_WIDTH:
         return f"the Hopper kernel needs a hidden size of at most {MAX_WIDTH}, not {job.width}"
+    if job.extras:
+        return f"the Hopper kernel has no {job.extras[0]}"
     if job.h_scale is not None:
         return "the Hopper kernel has no recurrent_dropout"
     if jax.__version_info__ < OLDEST_JAX:

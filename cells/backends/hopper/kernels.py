@@ -22,7 +22,6 @@ from cells.backends.hopper.sizes import SEQUENCES, UNITS
 from cells.backends.hopper.tiles import F32, Ref, matmul, read, read_flags, smem, tile
 from cells.backends.timeline import Index
 from cells.cell import Cell, Memory
-from cells.equations import GRU, LSTM
 from cells.masking import advance, zero_unless
 from cells.weights import State
 
@@ -243,7 +242,7 @@ def _drain(arrived: Ref, stages: int) -> None:
 def _activate(cell: Cell, totals: list[Array]) -> list[Array]:
     """From totals in the kernels' order to gates in the cell's."""
     total = dict(zip(gate_order(cell), totals, strict=True))
-    apply = activate_by_tanh if cell in (LSTM, GRU) else activate
+    apply = activate_by_tanh if cell.tolerates_rounded_gates else activate
     return [apply(name, total[j]) for j, name in enumerate(cell.gates)]
 
 

@@ -1,14 +1,20 @@
 """The backward kernel. It undoes a chunk's steps, and then makes that chunk's large products."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
+
+import jax
+from jaxtyping import PyTree
 
 from cells.backends.native.host import LANES
 from cells.backends.native.language import (
     FLOAT,
     Value,
     allocate,
+    as_value,
     at_least,
+    at_most,
     constant,
     span,
     when,
@@ -16,42 +22,41 @@ from cells.backends.native.language import (
 )
 from cells.backends.native.products import as_panels, multiply, pack_transpose
 from cells.backends.native.schedule import Schedule, fill
+from cells.backends.native.steps import NARROW, WIDE
 from cells.backends.native.team import Solo, Team
-from cells.backends.native.views import Buffer, View, copy, first_lanes
-from cells.backends.native.workspace import (
-    Rows,
-    Variant,
-    Workspace,
-    clear_dead,
-    gather,
-    load_memory,
-    store,
-)
-from cells.cell import Cell
+from cells.backends.native.vectorise import Operation
+from cells.backends.native.views import Buffer, View, copy
+from cells.backends.native.waves import Row, row_of, run_wave
+from cells.backends.native.workspace import Variant, Workspace, clear_dead, gather
+from cells.backends.products import PROJECTION
+from cells.backends.replay import StepGradients
 
 
 class Backward(NamedTuple):
     """`d_x` and `d_weights` are empty if they are not wanted, and are then skipped."""
 
     space: Workspace
-    first_h: Buffer  # [B, H]
-    outputs: Buffer  # [N, H]
+    first_h: Buffer  # [B, P]
+    outputs: Buffer  # [N, P]
     totals: Buffer  # This and the next are `Saved`'s.
     memories: list[Buffer]
-    d_outputs: Buffer  # [N, H]
+    d_outputs: Buffer  # [N, P]
     d_state: Buffer  # [B, 1 + memories, W], updated in place.
     d_x: Buffer  # [N, D]
-    d_weights: list[Buffer]  # Of w, u and the bias, for each group: [groups, rows, gates, W].
+    # Of each matrix and of the "vectors", for each group: [groups, rows, gates, padded columns].
+    d_weights: dict[str, Buffer]
 
     def kernel(self, variant: Variant, team: Team) -> None:
-        space, cell, (batch, _, padded) = self.space, variant.cell, self.d_state.shape
-        (groups, chunk, _), (across, within) = space.xs.shape, variant.divide(team)
-        wants_x, wants_weights = self.d_x.shape[0] > 0, self.d_weights[0].shape[0] > 0
+        space, (across, within) = self.space, variant.divide(team)
+        groups, chunk, _ = space.xs.shape
+        wants_x, wants_weights = self.d_x.shape[0] > 0, self.d_weights["input"].shape[0] > 0
         for _ in team.each(1):
-            fill(space.schedule, batch)
-        _pack_transposes(team, space.packed_u, space.u)
+            fill(space.schedule, self.d_state.shape[0])
+        for name in space.matrices:
+            if name != "input":
+                self._pack(variant, team, name)
         with when(wants_x):
-            _pack_transposes(team, space.packed_w, space.w)
+            self._pack(variant, team, "input")
             clear_dead(team, self.d_x, space.schedule.live)
 
         for group in across.each(groups):
@@ -60,105 +65,95 @@ class Backward(NamedTuple):
             for done in span(0, at_least(stop - start, 1), chunk):
                 entries = slice(at_least(stop - done - chunk, start), stop - done)
                 schedule, count = space.schedule.part(entries), entries.stop - entries.start
-                d = Rows.within(space.rows[group, :count], cell, padded)
-                gather(within, d.hs, self.d_outputs, schedule)
+                slots = space.slots(variant.plan, group, count)
                 for wave in schedule.waves(backwards=True):
-                    for units in within.shares(padded, LANES):
-                        self._through_gates(variant, d.part(wave), schedule.part(wave), units)
-                    for units in within.shares(padded, LANES):
-                        self._through_product(cell, d.part(wave), schedule.part(wave), units)
+                    places = partial(self._places, variant, schedule.part(wave))
+                    run_wave(within, slots.part(wave), places, partial(self._product, variant))
 
-                # The gradients of `h` have been used, so their room now holds `h` itself.
-                xs, hs = space.xs[group, :count, : space.x.shape[1]], d.hs
+                xs, d = space.xs[group, :count, : space.x.shape[1]], variant.plan.map_kept(slots.of)
                 with when(wants_weights):
                     gather(within, xs, space.x, schedule)
-                    self._gather_hs(within, hs, schedule)
-                    self._weight_gradients(cell, within, group, xs, hs, d.totals, done > 0)
+                    self._weight_gradients(variant, within, group, xs, d, done > 0)
                 with when(wants_x):
-                    self._input_gradients(cell, within, xs, d.totals, schedule)
+                    self._input_gradients(variant, within, xs, d, schedule)
 
-    def _through_gates(self, variant: Variant, d: Rows, wave: Schedule, units: slice) -> None:
-        cell, width = variant.cell, self.outputs.shape[1]
-        for n in span(0, d.hs.shape[0]):
-            t, row, carries = wave.step(n), wave.row(n), self.space.carries(wave, n)
-            d_state = self.d_state[row]
-            for unit in span(units.start, units.stop, LANES):
-                real, starts = (
-                    first_lanes(width - unit),
-                    [j * width for j in range(len(cell.gates))],
-                )
-                totals = [self.totals.vector(t, row, at + unit, only=real) for at in starts]
-                memory = [array.vector(t, row, unit, only=real) for array in self.memories]
-                d_h = d_state.vector(0, unit) + d.hs.vector(n, unit)
-                d_new = d_h, load_memory(cell, d_state[1:], unit)
-                d_memory, d_totals = variant.steps.backward(memory, totals, carries, d_new)
-                store(d_state[1:], unit, d_memory)
-                store(d.totals[n], unit, d_totals)
+    def _pack(self, variant: Variant, team: Team, name: str) -> None:
+        matrix, packed = self.space.matrices[name], as_panels(self.space.packed[name])
+        rows = as_value(matrix.shape[0])
+        for share in team.shares(self.space.size(NARROW) if name == "recurrent" else rows, LANES):
+            for part, columns in self.space.blocks(variant, name, share, transposed=True):
+                head = as_value(part.start) // rows * rows
+                for gate in span(0, matrix.shape[1]):
+                    source = matrix[part.start - head : part.stop - head, gate, columns]
+                    pack_transpose(packed[gate, :, part], source)
 
-    def _through_product(self, cell: Cell, d: Rows, wave: Schedule, units: slice) -> None:
-        self._sum_gates(d.hs, d.totals, cell.recurrent, self.space.packed_u, units)
-        for n in span(0, d.hs.shape[0]):
-            row, carries = wave.row(n), self.space.carries(wave, n)
-            for unit in span(units.start, units.stop, LANES):
-                d_h = d.hs.vector(n, unit) * self.space.h_scale.vector(row, unit)
-                self.d_state[row, 0, unit] = where(carries, d_h, 0)
+    def _places(self, variant: Variant, wave: Schedule, n: Value) -> PyTree:
+        t, row, place = wave.step(n), wave.row(n), wave.place(n)
+        step_back = 0 - wave.order.item(1) * self.outputs.shape[1]
 
-    def _gather_hs(self, threads: Solo, hs: View, schedule: Schedule) -> None:
-        """The `h` that each entry's recurrent product saw, which is the row's previous output."""
-        width = self.outputs.shape[1]
-        for n in threads.each(hs.shape[0]):
-            t, row, carries = (
-                schedule.previous_step(n),
-                schedule.row(n),
-                self.space.carries(schedule, n),
-            )
-            output = self.outputs[schedule.place_of(t, row)]
-            source = replace(
-                output, address=where(t < 0, self.first_h[row].address, output.address)
-            )
-            for unit in span(0, width, LANES):
-                h = where(carries, source.vector(unit, only=first_lanes(width - unit)), 0)
-                hs[n, unit] = h * self.space.h_scale.vector(row, unit)
+        def saved(array: View, *columns: slice) -> PyTree:
+            return row_of(array, t, row, *columns, padded=False, next_step=0 - array.strides[0])
 
-    def _weight_gradients(
+        def old_h() -> Row:
+            """It is the row's previous output."""
+            previous = wave.previous_step(n)
+            output = self.outputs[wave.place_of(previous, row)]
+            address = where(previous < 0, self.first_h[row].address, output.address)
+            return Row(replace(output, address=address), padded=False, next_step=step_back)
+
+        d_state = [row_of(self.d_state, row, part) for part in range(1 + len(self.memories))]
+        d_output = row_of(self.d_outputs, place, padded=False, next_step=step_back)
+        starts = [j * self.space.size(WIDE) for j in range(len(variant.cell.gates))]
+        totals = [saved(self.totals, slice(start, None)) for start in starts]
+        state, shared = [old_h, *map(saved, self.memories)], self.space.shared(variant, row, place)
+        return (d_state, d_output, state, totals, shared), d_state
+
+    def _product(
         self,
-        cell: Cell,
-        threads: Solo,
-        group: Value,
-        xs: View,
-        hs: View,
-        d_totals: View,
-        add: Value,
+        variant: Variant,
+        operation: Operation,
+        target: View,
+        sources: list[View],
+        columns: slice,
     ) -> None:
-        ones = View(Value(allocate(FLOAT)), (1, xs.shape[0]), (0, 0))
-        ones[0, 0] = constant(1, FLOAT)
-        factors = xs.T, hs[:, : self.space.u.shape[0]].T, ones
-        numbers = cell.inputs, cell.recurrent, range(len(cell.gates))
-        for units in threads.shares(d_totals.shape[2], LANES):
-            for d_weight, factor, gates in zip(self.d_weights, factors, numbers, strict=True):
-                for n, j in enumerate(gates):
-                    multiply(d_weight[group, :, n, units], factor, d_totals[:, j, units], add=add)
-
-    def _input_gradients(
-        self, cell: Cell, threads: Solo, d_xs: View, d_totals: View, schedule: Schedule
-    ) -> None:
-        for columns in threads.shares(d_xs.shape[1], LANES):
-            self._sum_gates(d_xs, d_totals, cell.inputs, self.space.packed_w, columns)
-            for n in span(0, d_xs.shape[0]):
-                copy(self.d_x[schedule.place(n), columns], d_xs[n, columns])
+        _, name, gates = operation.parameters
+        self._sum_gates(variant, name, target, dict(zip(gates, sources, strict=True)), columns)
 
     def _sum_gates(
-        self, total: View, d_totals: View, gates: tuple[int, ...], packed: View, columns: slice
+        self, variant: Variant, name: str, total: View, d_results: dict[int, View], columns: slice
     ) -> None:
-        """Some columns of the sum, over `gates`, of `d_total @ matrix.T`."""
-        transposes, width = as_panels(packed), self.space.u.shape[0]
-        for n, j in enumerate(gates):
-            multiply(
-                total[:, columns], d_totals[:, j, :width], transposes[n, :, columns], add=n > 0
-            )
+        """Some columns of the sum, over a matrix's gates, of `d_result @ matrix.T`."""
+        transposes = as_panels(self.space.packed[name])
+        for part, read in self.space.blocks(variant, name, columns, transposed=True):
+            for n, (gate, d) in enumerate(d_results.items()):
+                multiply(total[:, part], d[:, read], transposes[gate, :, part], add=n > 0)
 
+    def _weight_gradients(
+        self, variant: Variant, threads: Solo, group: Value, xs: View, d: PyTree, add: Value
+    ) -> None:
+        """A vector's gradient is a sum over the entries, which is a product with ones."""
+        cell, ones = variant.cell, View(Value(allocate(FLOAT)), (xs.shape[0], 1), (0, 0))
+        ones[0, 0] = constant(1, FLOAT)
+        d_vectors = jax.tree.leaves((d.totals, d.vectors), lambda x: isinstance(x, View))
+        pairs = {
+            "input": [(xs, d.totals[j]) for j in cell.inputs],
+            "recurrent": [(d.rows[gates], d.totals[j]) for gates in cell.products for j in gates],
+            "projection": [(d.rows.get(PROJECTION), d.projected)],
+            "vectors": [(ones, each) for each in d_vectors],
+        }
+        for share in threads.shares(self.space.vectors.shape[1], LANES):
+            for name, d_weight in self.d_weights.items():
+                columns = slice(share.start, at_most(as_value(share.stop), d_weight.shape[3]))
+                for part, read in self.space.blocks(variant, name, columns):
+                    for n, (rows, d_result) in enumerate(pairs[name]):
+                        target = d_weight[group, :, n, part]
+                        multiply(target, rows[:, read].T, d_result[:, part], add=add)
 
-def _pack_transposes(team: Team, memory: View, matrices: View) -> None:
-    for rows in team.shares(matrices.shape[0], LANES):
-        for gate in span(0, matrices.shape[1]):
-            pack_transpose(as_panels(memory)[gate, :, rows], matrices[rows, gate])
+    def _input_gradients(
+        self, variant: Variant, threads: Solo, d_xs: View, d: StepGradients, schedule: Schedule
+    ) -> None:
+        d_results: PyTree = dict(enumerate(d.totals[j] for j in variant.cell.inputs))
+        for columns in threads.shares(d_xs.shape[1], LANES):
+            self._sum_gates(variant, "input", d_xs, d_results, columns)
+            for n in span(0, d_xs.shape[0]):
+                copy(self.d_x[schedule.place(n), columns], d_xs[n, columns])

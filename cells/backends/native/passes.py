@@ -1,34 +1,43 @@
 """The arrays that the kernels are given, and what is made of those that they fill."""
 
+import math
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jaxtyping import Array, PyTree
 
 from cells.backends.job import Gradients, Job, Result, Saved, Wanted
 from cells.backends.native.backward_kernel import Backward
 from cells.backends.native.custom_call import InPlace, launch
 from cells.backends.native.forward_kernel import Forward
 from cells.backends.native.host import LANES
+from cells.backends.native.plan import Plan
 from cells.backends.native.schedule import Schedule
 from cells.backends.native.steps import Steps
 from cells.backends.native.tuning import Tuning
 from cells.backends.native.workspace import Variant, Workspace
+from cells.step import early_bias
 from cells.weights import RecurrentWeights, State
 
 
 def forward(job: Job, tuning: Tuning, save: bool) -> tuple[Result, Saved | None]:
-    width, (memories, memory_tree) = job.width, jax.tree.flatten(job.state[1])
+    job, (memories, memory_tree) = _with_aligned_heads(job), jax.tree.flatten(job.state[1])
+    variant, matrices = _variant(job, tuning, "forward"), _matrices(job)
+    packed = {
+        name: _floats(m.shape[1], _padded(m.shape[2]), len(m)) for name, m in matrices.items()
+    }
     leading = save * job.steps, job.batch
     arrays = Forward(
-        _workspace(job, tuning, _floats(len(job.cell.inputs), _padded(width), job.x.shape[2])),
-        bias=_pad(job.weights.bias.reshape(-1, width)),
-        state=InPlace(_stack(job.state)),
-        outputs=_floats(job.steps * job.batch, width),
+        _workspace(job, tuning, variant.plan, matrices, packed),
+        state=InPlace(_stack(job, job.state)),
+        outputs=_floats(job.steps * job.batch, job.sizes.h),
         totals=_floats(*leading, job.weights.bias.size),
-        memories=[_floats(*leading, width)] * len(memories),
+        memories=[_floats(*leading, job.width)] * len(memories),
     )
-    done = launch(arrays, _variant(job, tuning), tuning.threads)
-    outputs = done.outputs.reshape(*job.x.shape[:2], width).astype(job.x.dtype)
+    done = launch(arrays, variant, tuning.threads)
+    outputs = done.outputs.reshape(*job.x.shape[:2], job.sizes.h).astype(job.x.dtype)
     saved = Saved(done.totals, jax.tree.unflatten(memory_tree, done.memories))
     return (outputs, _unstack(done.state, job.state)), saved if save else None
 
@@ -36,55 +45,116 @@ def forward(job: Job, tuning: Tuning, save: bool) -> tuple[Result, Saved | None]
 def backward(
     job: Job, tuning: Tuning, outputs: Array, saved: Saved, cotangents: Result, wanted: Wanted
 ) -> Gradients:
-    cell, width, size = job.cell, job.width, job.x.shape[2]
-    matrices = (size, cell.inputs), (width, cell.recurrent), (1, cell.gates)
+    given, job = job, _with_aligned_heads(job)
+    variant, matrices = _variant(job, tuning, "backward"), _matrices(job)
+
+    def room_for_transpose(name: str) -> jax.ShapeDtypeStruct:
+        rows, gates, columns = matrices[name].shape
+        heads, is_used = job.sizes.heads if name == "recurrent" else 1, name != "input" or wanted.x
+        return _floats(is_used * gates, _padded(rows * heads), columns // heads)
+
+    shapes = {name: matrix.shape for name, matrix in matrices.items()}
+    shapes["vectors"] = 1, variant.vectors, _widest(job)
+    packed = {name: room_for_transpose(name) for name in matrices}
     arrays = Backward(
-        _workspace(job, tuning, _floats(wanted.x * len(cell.inputs), _padded(size), width)),
+        _workspace(job, tuning, variant.plan, matrices, packed),
         first_h=job.state[0],
         outputs=_by_place(outputs),
         totals=saved.totals,
         memories=jax.tree.leaves(saved.memories),
         d_outputs=_by_place(cotangents[0]),
-        d_state=InPlace(_stack(cotangents[1])),
-        d_x=_floats(wanted.x * job.steps * job.batch, size),
-        d_weights=[
-            _floats(wanted.weights * tuning.groups, rows, len(gates), _padded(width))
-            for rows, gates in matrices
-        ],
+        d_state=InPlace(_stack(job, cotangents[1])),
+        d_x=_floats(wanted.x * job.steps * job.batch, job.x.shape[2]),
+        d_weights={
+            name: _floats(wanted.weights * tuning.groups, rows, gates, _padded(columns))
+            for name, (rows, gates, columns) in shapes.items()
+        },
     )
-    done = launch(arrays, _variant(job, tuning), tuning.threads)
-    d_weights, d_x = jax.tree.map(jnp.zeros_like, (job.weights, job.x))
+    done = launch(arrays, variant, tuning.threads)
+    d_weights, d_x = jax.tree.map(jnp.zeros_like, (given.weights, job.x))
     if wanted.weights:
-        sums = zip((sum(d[1:], d[0]) for d in done.d_weights), job.weights[:3], strict=True)
-        d_weights = RecurrentWeights(*(d[..., :width].reshape(like.shape) for d, like in sums))
+        sums = {name: sum(d[1:], d[0]) for name, d in done.d_weights.items()}
+        d_weights = _weight_gradients(job, sums)
+        if job is not given:
+            d_weights = d_weights._replace(recurrent=_own_blocks(given, d_weights.recurrent))
     if wanted.x:
         d_x = done.d_x.reshape(job.x.shape).astype(job.x.dtype)
     return d_weights, d_x, _unstack(done.d_state, job.state)
 
 
-def _variant(job: Job, tuning: Tuning) -> Variant:
-    return Variant(job.cell, Steps.of(job), tuning.by_columns)
+def _weight_gradients(job: Job, padded: dict[str, Array]) -> RecurrentWeights:
+    gates, (d_vectors,) = len(job.cell.gates), padded.pop("vectors")
+    found: PyTree = {"recurrent": None, "bias": d_vectors[:gates, : job.width].ravel()}
+    for name, d in padded.items():
+        like = getattr(job.weights, name)
+        found[name] = d[..., : like.shape[1] // d.shape[1]].reshape(like.shape)
+    vectors, tree = jax.tree.flatten(job.vectors)
+    rows = [d_vectors[n : n + 1, : like.shape[1]] for n, like in enumerate(vectors, gates)]
+    return jax.tree.unflatten(tree, rows).placed_in(RecurrentWeights(**found))
 
 
-def _workspace(job: Job, tuning: Tuning, packed_w: jax.ShapeDtypeStruct) -> Workspace:
-    """Absent flags and factors become ones, so that one kernel serves every job."""
-    width, count, chunks = job.width, job.steps * job.batch, (tuning.groups, tuning.chunk)
+def _with_aligned_heads(job: Job) -> Job:
+    """Join neighbouring heads, with zeros between them, until each is a whole number of vectors."""
+    _, width, h_size, heads = job.sizes
+    common = math.gcd(width, h_size)
+    joined = heads // (1 if common % LANES else math.gcd(heads, common // LANES))
+    if joined == 1:
+        return job
+    blocks = jnp.where(_is_own_block(job, joined), job.weights.recurrent[None], 0)
+    return replace(job, weights=job.weights._replace(recurrent=jax.lax.collapse(blocks, 0, 2)))
+
+
+def _own_blocks(job: Job, d_joined: Array) -> Array:
+    blocks = d_joined.reshape(-1, *job.weights.recurrent.shape)
+    return jnp.where(_is_own_block(job, len(blocks)), blocks, 0).sum(0)
+
+
+def _is_own_block(job: Job, joined: int) -> Array:
+    """Which of the `joined` heads each column of the recurrent matrix belongs to, as flags."""
+    head = np.arange(job.weights.recurrent.shape[1]) // (job.width // job.sizes.heads)
+    return jnp.asarray(head % joined == np.arange(joined)[:, None, None])
+
+
+def _variant(job: Job, tuning: Tuning, direction: str) -> Variant:
+    steps, vectors = Steps.of(job), len(job.cell.gates) + len(jax.tree.leaves(job.vectors))
+    plan = Plan(getattr(steps, direction), replaced=len(jax.tree.leaves(job.state)))
+    return Variant(job.cell, steps, plan, vectors, tuning.by_columns, job.sizes.heads > 1)
+
+
+def _matrices(job: Job) -> dict[str, Array]:
+    columns = {"input": job.width, "recurrent": job.width, "projection": job.sizes.h}
+    found = {name: getattr(job.weights, name) for name in columns}
+    return {
+        name: m.reshape(len(m), -1, columns[name]) for name, m in found.items() if m is not None
+    }
+
+
+def _workspace(
+    job: Job,
+    tuning: Tuning,
+    plan: Plan,
+    matrices: dict[str, Array],
+    packed: dict[str, jax.ShapeDtypeStruct],
+) -> Workspace:
+    """Absent flags and factors become ones, so that one kernel serves jobs with and without."""
+    count, groups, chunk, padded = job.steps * job.batch, tuning.groups, tuning.chunk, _widest(job)
     live, carries_state = (
         jnp.ones(count, bool) if flags is None else flags.ravel()
         for flags in (job.live, job.carries_state)
     )
-    w, u = (m.reshape(len(m), -1, width) for m in (job.weights.input, job.weights.recurrent))
+    vectors = early_bias(job.weights).reshape(-1, job.width), *jax.tree.leaves(job.vectors)
     return Workspace(
-        Schedule(live, _order(job), _integers(count, 2), _integers(tuning.groups + 1)),
+        Schedule(live, _order(job), _integers(count, 2), _integers(groups + 1)),
         x=_by_place(job.x),
         carries_state=carries_state,
-        h_scale=_pad(job.scaled(jnp.ones_like(job.state[0]))),
-        w=w,
-        u=u,
-        packed_w=packed_w,
-        packed_u=_floats(len(job.cell.recurrent), _padded(width), width),
-        xs=_spread_rows(*chunks, _padded(job.x.shape[2])),
-        rows=_spread_rows(*chunks, (len(job.cell.gates) + 1) * _padded(width)),
+        zoneout_seeds=None if job.zoneout_seeds is None else job.zoneout_seeds.ravel(),
+        h_scale=_pad(job.scaled(jnp.ones_like(job.state[0])), padded),
+        vectors=jnp.concatenate([_pad(rows, padded) for rows in vectors]),
+        matrices=matrices,
+        packed=packed,
+        xs=_spread_rows(groups, chunk, _padded(job.x.shape[2])),
+        kept=_spread_rows(groups, chunk, len(plan.kept) * padded),
+        temporary=_spread_rows(groups, min(chunk, job.batch), len(plan.temporary) * padded),
     )
 
 
@@ -104,18 +174,22 @@ def _padded(size: int) -> int:
     return size + -size % LANES
 
 
-def _pad(x: Array) -> Array:
-    spare = -x.shape[-1] % LANES
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)]) if spare else x
+def _widest(job: Job) -> int:
+    return _padded(max(job.width, job.sizes.h))
 
 
-def _stack(state: State) -> Array:
-    return _pad(jnp.stack(jax.tree.leaves(state), 1))
+def _pad(rows: Array, width: int) -> Array:
+    spare = width - rows.shape[1]
+    return jnp.pad(rows, [(0, 0), (0, spare)]) if spare else rows
+
+
+def _stack(job: Job, state: State) -> Array:
+    return jnp.stack([_pad(part, _widest(job)) for part in jax.tree.leaves(state)], 1)
 
 
 def _unstack(stacked: Array, like: State) -> State:
-    parts = jnp.unstack(stacked[..., : like[0].shape[1]], axis=1)
-    return jax.tree.unflatten(jax.tree.structure(like), parts)
+    parts, tree = jax.tree.flatten(like)
+    return jax.tree.unflatten(tree, [stacked[:, n, : x.shape[1]] for n, x in enumerate(parts)])
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:

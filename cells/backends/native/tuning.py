@@ -42,7 +42,8 @@ def usable_cores() -> int:
 
 def tune(job: Job, target: Target) -> Tuning:
     steps, batch, width = job.steps, job.batch, job.width
-    count, weights = steps * batch, job.weights.input.size + job.weights.recurrent.size
+    matrices = job.weights.input, job.weights.recurrent, job.weights.projection
+    count, weights = steps * batch, sum(matrix.size for matrix in matrices if matrix is not None)
     step_cost = batch * (weights + GATE_COST * job.weights.bias.size + ROW_COST)
     threads = min(usable_cores(), steps * step_cost // WAKING_COST)
     # The groups' copies of the gradients should not outweigh what is saved of the steps.

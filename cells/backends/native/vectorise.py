@@ -1,21 +1,22 @@
-"""Running a pointwise JAX function on a kernel's vectors, so that it is written only once."""
+"""Translating a JAX function into operations on a kernel's vectors, so it is written only once."""
 
 import operator
 from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
-from jaxtyping import PyTree
+from jaxtyping import Array
 
 from cells.backends.native import elementary
 from cells.backends.native.host import LANES
-from cells.backends.native.language import Value, constant, external, where
-from cells.backends.native.views import FLAGS, VECTOR
+from cells.backends.native.language import Value, constant, emit, external, where
+from cells.backends.native.views import FLAGS, INTEGERS, VECTOR
 from cells.jaxprs import interpret
 
 
@@ -29,7 +30,7 @@ def _integer_power(x: Value, y: int) -> Value:
 
 
 def _constant(number: float) -> Value:
-    return constant(number, FLAGS if isinstance(number, bool) else VECTOR)
+    return constant(number, {bool: FLAGS, int: INTEGERS, float: VECTOR}[type(number)])
 
 
 RULES: dict[str, Callable[..., Value]] = {
@@ -46,6 +47,9 @@ RULES: dict[str, Callable[..., Value]] = {
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
+    "xor": lambda x, y: Value(emit().xor(x.raw, y.raw)),
+    "shift_right_logical": lambda x, y: Value(emit().lshr(x.raw, y.raw)),
+    "from_integer": lambda x: Value(emit().sitofp(x.raw, VECTOR)),
     "abs": _intrinsic("fabs"),
     "sqrt": _intrinsic("sqrt"),
     "rsqrt": lambda x: 1 / _intrinsic("sqrt")(x),
@@ -61,57 +65,77 @@ RULES: dict[str, Callable[..., Value]] = {
 }
 PARAMETERS = {"integer_pow": ["y"], "round": ["rounding_method"]}
 IDENTITIES = {"broadcast_in_dim", "copy", "reshape", "stop_gradient"}
-KNOWN = {*RULES, *IDENTITIES, "square", "convert_element_type"}
+KNOWN = {*RULES, *IDENTITIES, "square", "convert_element_type", "iota"}
 TAKE_FLAGS = {"and", "or", "not", "select_n", "convert_element_type", "broadcast_in_dim"}
+TAKE_INTEGERS = {"add", "mul", "xor", "shift_right_logical", "lt", "iota", "broadcast_in_dim"}
+PRODUCTS = "product", "transposed"
+
+_stage = Primitive("stage")
+_stage.def_abstract_eval(lambda *_, operation: ShapedArray((1, operation.width), np.float32))
+
+
+def stage(name: str, width: int, *rows: Array, matrix: str = "", gates: tuple = ()) -> Array:
+    """Mark what is not pointwise: one of `PRODUCTS`, a "mean", or a gate's ready "input"."""
+    parameters = rows[0].shape[1] if rows else 0, matrix, gates
+    return _stage.bind(*rows, operation=Operation(name, (), parameters, width))
 
 
 class Operation(NamedTuple):
-    """One of `RULES` on the results of earlier operations, by their numbers."""
+    """One of `RULES`, or a `stage`, on the results of earlier operations, by their numbers.
+
+    A stage's parameters are its operands' width, its matrix, and that matrix's gates. Only stages,
+    and operations with no operands, have a `width`. 1 means the same for all units.
+    """
 
     name: str
     operands: tuple[int, ...] = ()
-    parameters: tuple[object, ...] = ()
+    parameters: tuple[Any, ...] = ()
+    width: int = 0
 
 
 class Program:
-    """A traced pointwise function, as a list of operations. It holds every constant, and no shape.
+    """A traced function of rows, as a list of operations that starts with its arguments.
 
-    `unsupported` names the first thing in it that a kernel cannot do, if there is one.
+    It holds every constant. `unsupported` names the first thing that a kernel cannot do, if any.
     """
 
-    def __init__(self, traced: ClosedJaxpr, results: PyTreeDef) -> None:
+    def __init__(self, traced: ClosedJaxpr, tree: PyTreeDef) -> None:
         self.unsupported: str | None = None
-        self._operations = [Operation("argument")] * len(traced.in_avals)
+        self.operations = [Operation("argument", width=x.shape[1]) for x in traced.in_avals]
         inputs = [*map(self._constant, traced.consts), *range(len(traced.in_avals))]
-        self._results = interpret(traced.jaxpr, inputs, self._constant, self._translate)
-        self._tree = results
+        results = interpret(traced.jaxpr, inputs, self._constant, self._translate)
+        self.tree, self.widths = tree, [result.shape[1] for result in traced.out_avals]
+        self.results = results
         for result in traced.out_avals:
             if result.dtype != np.float32:
                 self._refuse(f"a {result.dtype} result")
 
-    def __call__(self, *vectors: PyTree) -> PyTree:
-        values = jax.tree.leaves(vectors)
-        for name, operands, parameters in self._operations[len(values) :]:
-            values.append(RULES[name](*(values[n] for n in operands), *parameters))
-        return jax.tree.unflatten(self._tree, [values[n] for n in self._results])
-
     def __repr__(self) -> str:
-        return f"Program({self._operations}, {self._results}, {self._tree})"
+        return f"Program({self.operations}, {self.results}, {self.widths}, {self.tree})"
 
     def _constant(self, value: ArrayLike) -> int:
         if isinstance(value, jax.core.Tracer) or np.ndim(value):
             return self._refuse("an array from outside it")
-        return self._append("constant", parameters=(np.asarray(value).item(),))
+        number = np.asarray(value)
+        kept_types = np.bool_, np.int32
+        item = number.item() if number.dtype in kept_types else float(number.real)
+        return self._new(Operation("constant", (), (item,), 1))
 
     def _translate(self, equation: JaxprEqn, operands: list[int]) -> list[int]:
         name = equation.primitive.name
+        if equation.primitive is _stage:
+            return [self._new(equation.params["operation"]._replace(operands=tuple(operands)))]
         if name not in KNOWN:
             return [self._refuse(name)] * len(equation.outvars)
         types = [getattr(x.aval, "dtype", None) for x in (*equation.invars, *equation.outvars)]
         given, result = types[:-1], types[-1]
         if not _has_usable_types(name, given, result):
             return [self._refuse(f"{name} of {', '.join(map(str, given))}")]
+        if name == "iota":
+            return [self._new(Operation(name, width=equation.params["shape"][1]))]
         if name == "convert_element_type":
+            if given[0] == np.int32:
+                operands = [self._append("from_integer", *operands)]
             if (given[0] == np.bool_) == (result == np.bool_):
                 return operands
             name = "as_flag" if result == np.bool_ else "as_number"
@@ -124,7 +148,7 @@ class Program:
         A cell that is finite on the other back ends, in any version of JAX, is then so in a kernel.
         """
         add = self._append
-        match name, [self._operations[n][:2] for n in operands]:
+        match name, [self.operations[n][:2] for n in operands]:
             case "mul", [("as_number", (flag,)), _]:
                 return add("select_n", flag, self._constant(0.0), operands[1])
             case "mul", [_, ("as_number", _)]:
@@ -143,8 +167,11 @@ class Program:
                 return add("square", *operands)
             case _ if name in IDENTITIES:
                 return operands[0]
-        self._operations.append(Operation(name, operands, parameters))
-        return len(self._operations) - 1
+        return self._new(Operation(name, operands, parameters))
+
+    def _new(self, operation: Operation) -> int:
+        self.operations.append(operation)
+        return len(self.operations) - 1
 
     def _refuse(self, what: str) -> int:
         self.unsupported = self.unsupported or what
@@ -154,4 +181,6 @@ class Program:
 def _has_usable_types(name: str, given: list[np.dtype | None], result: np.dtype | None) -> bool:
     if name == "select_n" and given[0] != np.bool_:
         return False
+    if name in TAKE_INTEGERS and result in (np.int32, np.bool_) and np.bool_ not in given:
+        return True
     return result in (np.float32, np.bool_) and (name in TAKE_FLAGS or np.bool_ not in given)

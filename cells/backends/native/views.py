@@ -25,6 +25,7 @@ from cells.backends.native.language import (
 )
 
 VECTOR, INTEGERS, FLAGS = (ir.VectorType(element, LANES) for element in (FLOAT, INT32, BOOL))
+FLOATS_A_LINE = 16
 _FIRST_LANE = ir.Constant(INTEGERS, [0] * LANES)
 # A field of a kernel's arguments: a `View` inside the kernel, and outside what `launch` takes.
 Buffer = Any
@@ -76,11 +77,15 @@ class View:
         raw = emit().load(self[indices].address.raw, typ=self.element)
         return Value(raw if self.element == FLOAT else emit().sext(raw, INT))
 
-    def vector(self, *indices: Int, only: Value | None = None) -> Value:
+    def store(self, index: Int, vector: Value) -> None:
+        """A vector of any type, which takes at most the room of floats."""
+        emit().store(vector.raw, self[index].address.raw, align=4)
+
+    def vector(self, *indices: Int, only: Value | None = None, of: ir.Type = VECTOR) -> Value:
         """The `LANES` floats that start there. Lanes outside `only` are zero, and not read."""
         address = self[indices].address
         if only is None:
-            return Value(emit().load(address.raw, typ=VECTOR, align=4))
+            return Value(emit().load(address.raw, typ=of, align=4))
         name, alignment = f"llvm.masked.load.v{LANES}f32.p0", constant(4, INT32)
         return external(name, VECTOR, address, alignment, only, constant(0, VECTOR))
 
@@ -105,10 +110,28 @@ def splat(x: Value) -> Value:
     return Value(emit().shuffle_vector(first, empty, _FIRST_LANE))
 
 
+def lane_numbers() -> Value:
+    return Value(ir.Constant(INTEGERS, list(range(LANES))))
+
+
 def first_lanes(count: Value) -> Value:
     """Flags for the first `count` lanes, which may be more than there are."""
-    numbers = Value(ir.Constant(INTEGERS, list(range(LANES))))
-    return numbers < splat(Value(emit().trunc(count.raw, INT32)))
+    return lane_numbers() < splat_integer(count)
+
+
+def splat_integer(x: Value) -> Value:
+    return splat(Value(emit().trunc(x.raw, INT32)))
+
+
+def sum_of_lanes(x: Value) -> Value:
+    """Pairwise, in a fixed order."""
+    for half in (LANES >> n for n in range(1, LANES.bit_length())):
+        lanes = [
+            ir.Constant(ir.VectorType(INT32, half), list(range(n, n + half))) for n in (0, half)
+        ]
+        low, high = (Value(emit().shuffle_vector(x.raw, x.raw, each)) for each in lanes)
+        x = low + high
+    return Value(emit().extract_element(x.raw, ir.Constant(INT32, 0)))
 
 
 def store_first_lanes(count: Value, stores: Sequence[tuple[View, Value]]) -> None:

@@ -1,21 +1,20 @@
 """The arrays that both kernels use, and moving rows between the caller's layout and theirs.
 
-N is the number of steps in the whole batch, and W is H padded to whole vectors. No padded unit is
-ever read into a real one.
+N is the number of steps in the whole batch, and W is the larger of H and P, padded to whole
+vectors. No padded unit is ever read into a real one.
 """
 
-from dataclasses import replace
-from typing import NamedTuple, Self
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import jax
-from jaxtyping import PyTree
-
-from cells.backends.native.language import Int, Value, when
+from cells.backends.native.language import Int, Value, as_value, at_least, at_most, span, when
+from cells.backends.native.plan import Plan
 from cells.backends.native.schedule import Schedule
-from cells.backends.native.steps import Steps
+from cells.backends.native.steps import NARROW, WIDE, Steps
 from cells.backends.native.team import Solo, Team
-from cells.backends.native.views import Buffer, View, clear, copy, splat
-from cells.cell import Cell, Memory
+from cells.backends.native.views import Buffer, View, clear, copy, splat, splat_integer
+from cells.backends.native.waves import Place, Slots, row_of
+from cells.cell import Cell
 
 
 class Variant(NamedTuple):
@@ -23,12 +22,15 @@ class Variant(NamedTuple):
 
     cell: Cell
     steps: Steps
+    plan: Plan
+    vectors: int
     by_columns: bool
+    has_heads: bool
 
     @property
     def identity(self) -> tuple[object, ...]:
         """Its repr is equal, in any process, only for variants whose code is."""
-        return self.cell.inputs, self.cell.recurrent, self.steps, self.by_columns
+        return self.cell.inputs, self.cell.recurrent, self.steps, self.by_columns, self.has_heads
 
     def divide(self, team: Team) -> tuple[Solo, Solo]:
         """The threads that share the batch's groups, and those that share the work in a group."""
@@ -39,44 +41,47 @@ class Workspace(NamedTuple):
     schedule: Schedule
     x: Buffer  # [N, D]
     carries_state: Buffer  # [N]
+    zoneout_seeds: Buffer | None  # [N]
     h_scale: Buffer  # [B, W]
-    w: Buffer  # [D, input gates, H]
-    u: Buffer  # [H, recurrent gates, H]
-    packed_w: Buffer
-    packed_u: Buffer
+    vectors: Buffer  # [count, W]: each gate's early bias, and then the `Vectors`.
+    matrices: dict[str, Buffer]  # [rows, gates, columns], by their names in `RecurrentWeights`.
+    packed: dict[str, Buffer]
     xs: Buffer  # [groups, chunk, D or more]: a chunk's inputs, in the schedule's order.
-    rows: Buffer  # [groups, chunk, size]: room for a chunk's `Rows`.
+    kept: Buffer  # [groups, chunk, size]: room for the `Slots` that last for a chunk,
+    temporary: Buffer  # and [groups, rows, size] for the others.
 
-    def carries(self, schedule: Schedule, n: Value) -> Value:
-        """In every lane, whether entry `n` inherits a state."""
-        return splat(self.carries_state.is_true(schedule.place(n)))
+    def size(self, width: int) -> Int:
+        """H or P."""
+        projects = width == NARROW and "projection" in self.matrices
+        return self.matrices["projection" if projects else "input"].shape[2]
 
+    def slots(self, plan: Plan, group: Value, count: Value) -> Slots:
+        sizes = {width: self.size(width) for width in (WIDE, NARROW)}
+        kept, temporary = self.kept[group, :count], self.temporary[group]
+        return Slots(plan, sizes, self.vectors.shape[1], kept, temporary)
 
-class Rows(NamedTuple):
-    """What the products read and write for each entry of a chunk, or the gradients of the same."""
+    def shared(self, variant: Variant, row: Value, place: Value) -> list[Place]:
+        """The places of a program's `Shared` arguments, for one entry."""
+        places = [row_of(self.vectors, n) for n in range(variant.vectors)]
+        places += [lambda: splat(self.carries_state.is_true(place)), row_of(self.h_scale, row)]
+        if (seeds := self.zoneout_seeds) is not None:
+            places.append(lambda: splat_integer(seeds.item(place)))
+        return places
 
-    totals: View  # [entries, gates, W]
-    hs: View  # [entries, W], as the recurrent product sees them.
-
-    @classmethod
-    def within(cls, room: View, cell: Cell, padded: Int) -> Self:
-        gates = len(cell.gates)
-        shape, strides = (room.shape[0], gates + 1, padded), (room.strides[0], padded, 1)
-        parts = replace(room, shape=shape, strides=strides)
-        return cls(parts[:, :gates], parts[:, gates])
-
-    def part(self, entries: slice) -> "Rows":
-        return Rows(self.totals[entries], self.hs[entries])
-
-
-def load_memory(cell: Cell, parts: View, unit: Value) -> Memory:
-    tree: PyTree = jax.tree.structure(cell.initial)
-    return jax.tree.unflatten(tree, [parts.vector(m, unit) for m in range(tree.num_leaves)])
-
-
-def store(parts: View, unit: Value, vectors: PyTree) -> None:
-    for part, vector in enumerate(jax.tree.leaves(vectors)):
-        parts[part, unit] = vector
+    def blocks(
+        self, variant: Variant, matrix: str, columns: slice, *, transposed: bool = False
+    ) -> Iterator[tuple[slice, slice]]:
+        """Cut some columns of a product by head: each part, and the rows' columns that it reads."""
+        if not variant.has_heads or matrix != "recurrent":
+            yield columns, slice(None)
+            return
+        rows, _, width = self.matrices[matrix].shape
+        share = width // (self.size(NARROW) // rows)
+        size, depth = (rows, share) if transposed else (share, rows)
+        start, stop = as_value(columns.start), as_value(columns.stop)
+        for head in span(start // size, (stop + size - 1) // size):
+            part = slice(at_least(head * size, start), at_most(head * size + size, stop))
+            yield part, slice(head * depth, head * depth + depth)
 
 
 def gather(threads: Solo, target: View, source: View, schedule: Schedule) -> None:

@@ -35,8 +35,8 @@ def form_of(cell: Cell) -> Form | None:
     forms = [
         (equations.LSTM, Form("LSTM")),
         (equations.GRU, Form("GRU", reset_after=True)),
-        (equations.GRU_RESET_BEFORE, Form("GRU")),
-        *((equations.RNN[name], Form("RNN", activation=name)) for name in gates.ACTIVATIONS),
+        (equations.gru_cell("tanh", "sigmoid", False), Form("GRU")),
+        *((equations.rnn_cell(name), Form("RNN", activation=name)) for name in gates.ACTIVATIONS),
     ]
     return next((form for known, form in forms if known == cell), None)
 

@@ -1,5 +1,6 @@
 """Values and gradients of the recurrent layers, against NumPy loops and their differences."""
 
+import os
 from dataclasses import replace
 from functools import cache, partial
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from recurrent_oracle import (
     OPTIMISED,
@@ -17,6 +18,7 @@ from recurrent_oracle import (
     random_like,
     random_state,
     run_batch,
+    settings_of_a_step,
 )
 
 import nnlib as nn
@@ -34,8 +36,18 @@ LAYERS = {
     "scattered": partial(make, "scattered"),
     "reset before": partial(make, "gru", reset_after=False, layer_norm=True, reverse=True),
     "every lstm setting": partial(
-        make, "lstm", peephole=True, projection=2, layer_norm=True, layers=2, remat=True
+        make,
+        "lstm",
+        peephole=True,
+        projection=2,
+        layer_norm=True,
+        layers=2,
+        remat=True,
+        heads=2,
+        zoneout=0.2,
+        learn_initial_state=True,
     ),
+    "decaying": partial(make, "decaying", learn_initial_state=True, **BOTH),
 }
 
 
@@ -58,11 +70,27 @@ def built(name):
 @pytest.mark.parametrize(
     ("name", "backend"),
     [(name, "auto") for name in LAYERS]
-    + [(name, backend) for name in ("gru", "slstm", "scattered") for backend in PORTABLE],
+    + [(name, backend) for name in ("gru", "slstm", "scattered") for backend in PORTABLE]
+    + [(name, "xla") for name in ("reset before", "every lstm setting", "decaying")],
 )
 @given(seed=st.integers(0, 2**16), alive=st.sampled_from([0.3, 0.8, 1.0]))
 def test_any_masks_resets_and_state_give_the_loops_values_and_slopes(name, backend, seed, alive):
-    layer, rng = built(name), np.random.default_rng(seed)
+    check_against_the_loop(built(name), backend, seed, alive)
+
+
+@settings(max_examples=int(os.environ.get("NNLIB_COMBINATIONS", 8)))
+@given(
+    options=settings_of_a_step(),
+    around=st.fixed_dictionaries({"remat": st.booleans(), "reverse": st.booleans()}),
+    backend=st.sampled_from(["auto", *PORTABLE]),
+    seed=st.integers(0, 2**16),
+)
+def test_all_settings_combine(options, around, backend, seed):
+    check_against_the_loop(make(**options, **around), backend, seed, 0.8)
+
+
+def check_against_the_loop(layer, backend, seed, alive):
+    rng = np.random.default_rng(seed)
     x, state = normal(3, 7, 3, seed=seed), random_state(layer, 3)
     mask, reset = rng.random((3, 7)) < alive, rng.random((3, 7)) < 0.25
     cotangents = random_like((normal(3, 7, layer.output_size), state), seed)

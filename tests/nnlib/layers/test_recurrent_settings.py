@@ -100,8 +100,7 @@ def test_layer_norm_has_finite_gradients_on_zero_input():
 def test_backend_for_names_the_back_end_and_says_why():
     x = normal(2, 3, 3)
     assert make("lstm", 3, 512).backend_for(x).name == "xla"
-    choice = make("lstm", peephole=True).backend_for(x)
-    assert str(choice) == "reference: peephole runs only as a plain scan"
+    assert str(make("lstm").backend_for(x[:0])) == "reference: the input is empty"
 
 
 X, H = normal(2, 5, 3), np.zeros((2, 1, 4), "f")
@@ -125,10 +124,12 @@ X, H = normal(2, 5, 3), np.zeros((2, 1, 4), "f")
         (lambda f: f(X, reset=np.ones(5)), ValueError, r"reset of shape \[2, 5\]"),
         (lambda f: f(X, backend="cudnn"), ValueError, "LSTM needs backend to be one of.*cudnn"),
         (lambda f: f(X, backend="hopper"), ValueError, "bfloat16 or float16 input, not float32"),
-        (lambda f: replace(f, zoneout=0.1)(X, backend="xla"), ValueError, "cannot run zoneout"),
         (lambda f: replace(f, reverse=True).step(X[:, 0]), ValueError, "forwards only"),
-        (lambda f: f.step(X), ValueError, r"\[B, D\] or \[D\]"),
+        (lambda f: f.inspect(X[..., :2]), ValueError, "LSTM.inspect needs x of shape"),
         (lambda f: f.step(X[:, 0], mask=[1]), ValueError, r"mask of shape \[2\]"),
+        (lambda _: nn.GRU.init(KEY, 3, 4, heads=3), ValueError, r"heads to divide.*\(4\).* 3"),
+        (lambda _: nn.GRU.init(KEY, 3, 4, gate_activation="Relu"), ValueError, "gate_activation"),
+        (lambda _: nn.LSTM.init(KEY, 3, 4, bias=False, forget_bias=1), ValueError, "a bias to add"),
         (lambda _: nn.LSTM.init(KEY, 3, 0), ValueError, "hidden_size.* but got 0"),
         (lambda _: nn.LSTM.init(KEY, 3, 4, dropout=2), ValueError, "dropout between 0 and 1"),
         (lambda _: nn.LSTM.init(KEY, 3, 4, dtype=jnp.int32), TypeError, "floating dtype"),

@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llvmlite import ir
 from random_jobs import evaluate, random_job, with_gradients
-from recurrent_oracle import assert_close, make, random_like
+from recurrent_oracle import assert_close, make, random_like, settings_of_a_step
 
 from cells.backends import native
 from cells.backends.job import Wanted
@@ -99,8 +99,8 @@ def between_guards(function, in_turn, module=passes):
 
 @st.composite
 def jobs(draw):
-    size, width, steps, batch = (draw(st.integers(1, most)) for most in (40, 70, 9, 15))
-    layer = make(draw(st.sampled_from(["gru", "lstm", "rnn", "slstm", "scattered"])), size, width)
+    size, steps, batch = (draw(st.integers(1, most)) for most in (40, 9, 15))
+    layer = make(input_size=size, **draw(settings_of_a_step(head_sizes=(32, 16, *range(3, 40)))))
     time = Timeline(draw(st.integers(0, 1)), draw(st.booleans()))
     return random_job(layer, time, steps, batch, alive=draw(st.sampled_from([0, 9, -9])))
 

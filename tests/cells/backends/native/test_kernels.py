@@ -25,12 +25,20 @@ CASES = {
     "more groups than rows": ("lstm", 3, 16, 2, Timeline(0), Tuning(4, 5, 64)),
     "columns": ("scattered", 33, 50, 13, Timeline(0, reverse=True), Tuning(3, 1, 20)),
     "several blocks": ("lstm", 270, 300, 11, Timeline(1), Tuning(4, 1, 192)),
+    "stages": ("lstm", 5, 128, 5, Timeline(1), Tuning(3, 1, 20)),
+    "two products": ("gru", 5, 70, 5, Timeline(0), Tuning(2, 1, 7)),
+}
+EVERY_SETTING = {"layer_norm": True, "zoneout": 0.3, "learn_initial_state": True}
+SETTINGS = {
+    "stages": {"peephole": True, "projection": 64, "heads": 4, **EVERY_SETTING},
+    "two products": {"reset_after": False, "heads": 2, **EVERY_SETTING},
 }
 
 
 def job_and_kernel(case):
     kind, size, width, batch, time, tuning = CASES[case]
-    return random_job(make(kind, size, width), time, batch=batch), (native, tuning)
+    layer = make(kind, size, width, **SETTINGS.get(case, {}))
+    return random_job(layer, time, batch=batch), (native, tuning)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -51,7 +59,7 @@ for case in "groups", "several blocks":
     run_python("-c", script, NPROC="4")
 
 
-@pytest.mark.parametrize("case", ["one thread", "groups", "columns"])
+@pytest.mark.parametrize("case", ["one thread", "columns", "stages", "two products"])
 def test_either_pass_may_run_on_xla_instead(case):
     job, kernel = job_and_kernel(case)
     plain, expected = (xla, xla.tune(job, Target("cpu"))), evaluate(job)
