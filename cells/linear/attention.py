@@ -91,7 +91,9 @@ def _over_chunks(
 
     count = jax.tree.leaves(like)[0].shape[1] // plan.chunk
     starts = plan.chunk * jnp.arange(count, dtype=jnp.int32)
-    carry = state, jax.tree.map(jnp.zeros_like, like)
+    # All of this is overwritten. Constant zeros would be allocated as soon as the program starts.
+    filler = jax.tree.leaves(sequences)[-1][..., :1]
+    carry = state, jax.tree.map(lambda x: jnp.broadcast_to(filler.astype(x.dtype), x.shape), like)
     with jax.default_matmul_precision(plan.precision):
         (state, results), saved = lax.scan(body, carry, (starts, saved), reverse=reverse)
     return state, results, saved

@@ -55,7 +55,7 @@ def before_each_step(first: Array, values: Array, reverse: bool = False) -> Arra
 
 
 def forward(platform: str, job: Diagonal, b: Array) -> Result:
-    h = _states(platform, job, b)
+    h = states(platform, job, b)
     return zero_unless(job.live, h), h[:, 0 if job.reverse else -1]
 
 
@@ -64,14 +64,14 @@ def backward(platform: str, job: Diagonal, h: Array, cotangents: Result) -> Grad
     d_h, d_last = cotangents
     a, carries = _factors(job, h), job.carries_state
     if job.live is not None:  # Bring back the states that dead steps held.
-        h = _states(platform, replace(job, carries_state=~job.live), h)
+        h = states(platform, replace(job, carries_state=~job.live), h)
 
     def of_next_step(x: Array) -> Array:
         return before_each_step(jnp.ones_like(x[:, 0]), x, not job.reverse)
 
     next_a, next_carries = jax.tree.map(of_next_step, (a, carries))
     adjoint = Diagonal(next_a, d_last, None, next_carries, not job.reverse)
-    d_h = _states(platform, adjoint, zero_unless(job.live, d_h))
+    d_h = states(platform, adjoint, zero_unless(job.live, d_h))
     d_a = d_h * before_each_step(job.state, h, job.reverse)
     d_a = zero_unless(job.live, zero_unless(carries, d_a))
     d_state = zero_unless(carries, a * d_h)[:, -1 if job.reverse else 0]
@@ -82,19 +82,24 @@ def backward(platform: str, job: Diagonal, h: Array, cotangents: Result) -> Grad
 _Step = tuple[Array, Array, Array | None]  # a, b, and whether the state is carried.
 
 
-def _states(platform: str, job: Diagonal, b: Array) -> Array:
+def states(platform: str, job: Diagonal, b: Array) -> Array:
     """`h` after every step, dead ones too."""
 
     def apply(h: Array, step: _Step) -> Array:
         a, b, carries = step
-        return select(carries, a * zero_unless(carries, h) + b, b)
+        return select(carries, _times(a, zero_unless(carries, h)) + b, b)
 
     def compose(earlier: _Step, later: _Step) -> _Step:
         carries = jax.tree.map(jnp.logical_and, earlier[2], later[2])
-        return earlier[0] * later[0], apply(earlier[1], later), carries
+        return _times(earlier[0], later[0]), apply(earlier[1], later), carries
 
     steps = _factors(job, b), zero_unless(job.live, b), job.carries_state
     return accumulate(platform, apply, compose, job.state, steps, job.reverse)
+
+
+def _times(x: Array, y: Array) -> Array:
+    """Many factors above 1 overflow when they are composed, yet leave a zero state zero."""
+    return jnp.where((jnp.isinf(x) & (y == 0)) | (jnp.isinf(y) & (x == 0)), 0, x * y)
 
 
 def _factors(job: Diagonal, like: Array) -> Array:

@@ -157,7 +157,7 @@ def mlstm(
     log_decay = log_f + zero_unless(carries, before_each_step(first, m) - m)
     written = jnp.exp(zero_unless(is_live, log_i - m))[..., None]
     y, memory = linear_attention(
-        q / math.sqrt(q.shape[-1]),
+        q,
         k,
         written * jnp.concatenate([v, jnp.ones_like(v[..., :1])], -1),
         jnp.concatenate([state.c, state.n[..., None]], -1),
@@ -165,7 +165,8 @@ def mlstm(
         mask=live,
         reset=reset,
     )
-    one = jnp.exp(-jnp.minimum(m, LARGEST_EXPONENT))[..., None]
+    # Scaling the bound up saves a pass over `q` to scale that down.
+    one = math.sqrt(q.shape[-1]) * jnp.exp(-jnp.minimum(m, LARGEST_EXPONENT))[..., None]
     h = y[..., :-1] / jnp.maximum(jnp.abs(y[..., -1:]), one)
     return h, MLSTMState(memory[..., :-1], memory[..., -1], m[:, -1].astype(state.m.dtype))
 

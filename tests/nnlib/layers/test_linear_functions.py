@@ -57,10 +57,11 @@ def test_any_recurrence_matches_the_loop(code):
 
 
 def test_decays_of_zero_one_and_below_zero_over_100000_steps(code):
-    a = np.array([0, 1, -1, -0.5, 0.99], np.float32)
-    b = np.random.default_rng(0).integers(-3, 4, (1, 100_000, 5)).astype(np.float32)
+    a = np.array([0, 1, -1, -0.5, 0.99, 2], np.float32)
+    b = np.random.default_rng(0).integers(-3, 4, (1, 100_000, 6)).astype(np.float32)
+    b[:, :-5, 5] = 0  # Powers of 2 overflow, and this state does not.
     h, last = nn.linear_recurrence(a, b)
-    expected = np.stack([lfilter([1], [1, -float(a[n])], b[0, :, n]) for n in range(5)], -1)
+    expected = np.stack([lfilter([1], [1, -float(a[n])], b[0, :, n]) for n in range(6)], -1)
     np.testing.assert_allclose(h[0], expected, atol=2e-4)
     np.testing.assert_array_equal(last, h[:, -1])
 
