@@ -13,8 +13,10 @@ def time_pytorch(platform: str, number: int, cases: Sequence[Case]) -> Iterator[
     torch = importlib.import_module("torch")  # Type checkers need not read it.
     if platform == "cuda":
         torch.cuda.set_device(number)
+    # On most CPUs, PyTorch's float16 is so slow that timing it would take minutes.
+    halves = ["bfloat16"] if platform == "cpu" else ["bfloat16", "float16"]
     for case in cases:
-        dtypes = ["float32"] if case.dtype == "float32" else ["bfloat16", "float16"]
+        dtypes = ["float32"] if case.dtype == "float32" else halves
         yield min(seconds_a_call(*(_call(torch, platform, case._replace(dtype=d)) for d in dtypes)))
 
 
