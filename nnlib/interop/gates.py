@@ -20,7 +20,6 @@ KERAS = {"LSTM": "ifgo", "GRU": "zrn", "RNN": "h"}
 ONNX = {"LSTM": "iofg", "peephole": "iof", "GRU": "zrn", "RNN": "h"}
 
 LAYERS: dict[str, type[Portable]] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
-ACTIVATIONS = ("tanh", "relu", "sigmoid")
 
 
 class Foreign(NamedTuple):
@@ -28,7 +27,7 @@ class Foreign(NamedTuple):
 
     input: np.ndarray
     recurrent: np.ndarray
-    biases: Sequence[np.ndarray]  # The input's, then the state's. Those left out are zero.
+    biases: Sequence[np.ndarray]  # The input's, then the state's. One left out is zero.
     peephole: np.ndarray | None = None
     projection: np.ndarray | None = None
 
@@ -57,7 +56,7 @@ def _import(kind: str, orders: Orders, part: Foreign, reset_after: bool) -> Recu
     return RecurrentWeights(
         input=jnp.asarray(arrange(part.input)),
         recurrent=jnp.asarray(arrange(part.recurrent)),
-        bias=jnp.asarray(bias),
+        bias=jnp.asarray(bias) if part.biases else None,
         peephole=None if peephole is None else jnp.asarray(peephole),
         # JAX may share a NumPy array's memory, which the other library could go on changing.
         projection=None if part.projection is None else jnp.asarray(part.projection.copy()),
@@ -78,8 +77,8 @@ def export_layer(
         "layer_norm": first.gain is not None,
         "zoneout": layer.zoneout > 0,
         "reverse": layer.reverse,
+        "learn_initial_state": first.initial is not None,
         "reset_after=False": isinstance(layer, GRU) and not layer.reset_after,
-        "activation='sigmoid'": isinstance(layer, RNN) and layer.activation == "sigmoid",
     }
     if refused := [name for name in (*lacking, "layer_norm", "zoneout") if features[name]]:
         needed = f"a layer without {' or '.join(refused)}, which the format lacks"
@@ -97,18 +96,34 @@ def export_weights(
     def arrange(array: Array | np.ndarray, name: str = kind) -> np.ndarray:
         return _reorder(widen(array), OURS[name], orders[name])
 
-    bias = widen(weights.bias)
-    biases = np.stack([bias, np.zeros_like(bias)])
-    if reset_after:
-        r, z, from_state, from_input = np.split(bias, 4)
-        biases = np.block([[r, z, from_input], [np.zeros_like(r), np.zeros_like(z), from_state]])
+    biases = []
+    if weights.bias is not None:
+        bias = widen(weights.bias)
+        biases = [bias, np.zeros_like(bias)]
+        if reset_after:
+            r, z, from_state, from_input = np.split(bias, 4)
+            biases = [
+                np.hstack([r, z, from_input]),
+                np.hstack([*np.zeros_like([r, z]), from_state]),
+            ]
+    hidden = weights.input.shape[1] // len(OURS[kind])
+    h_size = hidden if weights.projection is None else weights.projection.shape[1]
     return Foreign(
         arrange(weights.input),
-        arrange(weights.recurrent),
-        list(arrange(biases)),
+        _with_zeros_between_heads(arrange(weights.recurrent), hidden, h_size),
+        list(map(arrange, biases)),
         None if weights.peephole is None else arrange(weights.peephole.reshape(-1), "peephole"),
         None if weights.projection is None else widen(weights.projection),
     )
+
+
+def _with_zeros_between_heads(recurrent: np.ndarray, hidden: int, h_size: int) -> np.ndarray:
+    """The whole block-diagonal matrix, since no other library has heads."""
+    rows, columns = recurrent.shape
+    heads = h_size // rows
+    head_of_row = np.arange(h_size) // rows
+    head_of_column = np.arange(columns) % hidden // (hidden // heads)
+    return np.where(head_of_row[:, None] == head_of_column, np.tile(recurrent, (heads, 1)), 0)
 
 
 def _reorder(array: np.ndarray, source: str, target: str) -> np.ndarray:
@@ -141,12 +156,7 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise Unmet(f"{name} to be {' or '.join(map(repr, choices))}", repr(value))
 
 
-def activation_setting(
-    kind: str, activation: str | None, choices: tuple[str, ...] = ACTIVATIONS
-) -> dict[str, str | None]:
-    """An RNN's activation, which weights do not reveal, as a keyword for its constructor."""
-    if kind != "RNN":
-        check_choice(f"the {kind}'s activation", activation, (None, "tanh"))
-        return {}
-    check_choice("an RNN's activation, which its weights do not reveal,", activation, choices)
-    return {"activation": activation}
+def check_activation_is_given(kind: str, activation: str | None, choices: Sequence[str]) -> None:
+    """An RNN's activation is too often not the default to be assumed."""
+    if kind == "RNN":
+        check_choice("an RNN's activation, which its weights do not reveal,", activation, choices)

@@ -1,29 +1,38 @@
 """Keras's LSTM, GRU, SimpleRNN and Bidirectional, as layers or as lists of weights."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cells.activations import ACTIVATIONS, activate
 from cells.checks import Unmet, naming_errors
 from nnlib.interop import gates
 from nnlib.interop.gates import Foreign, Portable, check_choice, check_weight
+from nnlib.interop.keras_files import IN_KERAS, completed_from_file
 
 _CELLS = ("LSTMCell", "GRUCell", "SimpleRNNCell")
 _LAYERS = ("LSTM", "GRU", "SimpleRNN", "RNN", *_CELLS)
+_NAMES = [name or "linear" for name in ACTIVATIONS]
 
 
 @naming_errors
 def from_keras(
-    source: Any, *, activation: str | None = None, drop_stored_state: bool = False
+    source: Any,
+    *,
+    activation: str | None = None,
+    gate_activation: str | None = None,
+    drop_stored_state: bool = False,
 ) -> Portable:
     """The equivalent of a Keras layer, or of one layer's `get_weights()`.
 
-    A layer's settings are read. Bare weights mean Keras 3's defaults, except that the bias reveals
-    a GRU's `reset_after` and cuDNN's layout, and that a SimpleRNN needs its `activation`. So do
-    not pass bare weights from before Keras 2.3, whose gates were hard sigmoids.
+    A layer's settings are read. For bare weights, `activation` and `gate_activation` say what
+    Keras's `activation` and `recurrent_activation` were. Datasets of an HDF5 file default to what
+    that file tells. Arrays default to tanh and sigmoid, so for those from before Keras 2.3, say
+    `gate_activation="keras2_hard_sigmoid"`. A SimpleRNN's activation has no default. The bias
+    reveals a GRU's `reset_after` and cuDNN's layout.
 
     A layer here holds no state, so a `stateful` one is refused, unless you will pass each call's
     state to the next yourself and say `drop_stored_state`.
@@ -32,8 +41,10 @@ def from_keras(
     >>> type(layer).__name__, layer.input_size, layer.hidden_size
     ('LSTM', 2, 3)
     """
+    names = {"activation": activation, "gate_activation": gate_activation}
+    stated = {setting: name for setting, name in names.items() if name is not None}
     if isinstance(source, list | tuple):
-        return _from_weights(_split_directions(source), activation=activation)
+        return _from_weights(_split_directions(source), stated)
     both = type(source).__name__ == "Bidirectional"
     layers = [source.forward_layer, source.backward_layer] if both else [source]
     settings, *backward = map(_read_settings, layers)
@@ -46,7 +57,7 @@ def from_keras(
         check_choice("merge_mode", source.merge_mode, ["concat"])
         check_choice("the forward layer's go_backwards", layers[0].go_backwards, [False])
         for name, value in settings.items():
-            check_choice(f"the backward layer's {name}", backward[0][name], [value])
+            check_choice(f"the backward layer's {name}", backward[0].get(name), [value])
     elif getattr(source, "go_backwards", False):
         if source.return_sequences:
             raise Unmet(
@@ -55,9 +66,9 @@ def from_keras(
                 "Import layer.get_weights() and call it on x[:, ::-1]",
             )
         settings["reverse"] = True
-    if activation is not None:
-        check_choice("activation", activation, [settings["activation"]])
-    return _from_weights([layer.get_weights() for layer in layers], **settings)
+    for setting, name in stated.items():
+        check_choice(f"{setting}, as in the layer,", name, [settings.get(setting)])
+    return _from_weights([layer.get_weights() for layer in layers], settings)
 
 
 def _read_settings(layer: Any) -> dict[str, Any]:
@@ -70,15 +81,25 @@ def _read_settings(layer: Any) -> dict[str, Any]:
     if not layer.get_weights():
         raise Unmet("a built layer", f"{layer.name}, which has no weights yet")
     config = cell.get_config()
-    simple = type(cell).__name__ == "SimpleRNNCell"
-    check_choice("activation", config["activation"], gates.ACTIVATIONS if simple else ("tanh",))
-    check_choice("recurrent_activation", config.get("recurrent_activation", "sigmoid"), ["sigmoid"])
-    return {
-        "activation": config["activation"],
-        "reset_after": config.get("reset_after"),
+    settings = {
         "recurrent_dropout": float(config["recurrent_dropout"]),
         "time_major": getattr(layer, "time_major", False),
     }
+    for setting, theirs in IN_KERAS.items():
+        if theirs in config:
+            settings[setting] = config[theirs]
+        if config.get(theirs) == "hard_sigmoid":
+            settings[setting] = _which_hard_sigmoid(getattr(cell, theirs), layer.weights[0])
+    return settings
+
+
+def _which_hard_sigmoid(function: Callable[[Any], Any], weight: Any) -> str:
+    """Keras 3 changed the slope and kept the name. `weight` yields a tensor of its back end."""
+    at_two = float(function(weight[0, :1] * 0 + 2)[0])
+    for name in "hard_sigmoid", "keras2_hard_sigmoid":
+        if abs(activate(name, jnp.float32(2)) - at_two) < 0.01:
+            return name
+    raise Unmet("a hard_sigmoid with a slope of 1/6 or 0.2", f"one that is {at_two:.3g} at 2")
 
 
 def _split_directions(weights: Sequence[ArrayLike]) -> list[Sequence[ArrayLike]]:
@@ -91,12 +112,7 @@ def _split_directions(weights: Sequence[ArrayLike]) -> list[Sequence[ArrayLike]]
     return [weights] if half == 1 else [weights[:half], weights[half:]]
 
 
-def _from_weights(
-    given: list[Sequence[ArrayLike]],
-    activation: str | None,
-    reset_after: bool | None = None,
-    **settings: Any,
-) -> Portable:
+def _from_weights(given: list[Sequence[ArrayLike]], settings: dict[str, Any]) -> Portable:
     directions = [[np.asarray(array) for array in each] for each in given]
     kernel, recurrent, *bias = directions[0]
     check_weight("kernel", kernel, ("inputs", "gates"))
@@ -104,12 +120,18 @@ def _from_weights(
     units, width = recurrent.shape
     kind = gates.kind_of("recurrent_kernel", width, units)
     cudnn = kind != "RNN" and bool(bias) and bias[0].shape == (2 * width,)
-    if kind != "RNN" and not cudnn:
-        _refuse_hard_sigmoid_era(given[0][0])
+    if not cudnn:  # Its activations were always the usual ones.
+        settings = completed_from_file(given[0][0], kind, bool(bias), settings)
+    gates.check_activation_is_given(kind, settings.get("activation"), _NAMES)
+    if kind == "RNN" and "gate_activation" in settings:
+        raise Unmet("no gate_activation for a SimpleRNN", repr(settings["gate_activation"]))
+    for setting in {"activation", "gate_activation"} & settings.keys():
+        check_choice(setting, settings[setting], _NAMES)
+        settings[setting] = None if settings[setting] == "linear" else settings[setting]
+    reset_after = False
     if kind == "GRU":
-        if reset_after is None:
-            reset_after = cudnn or not bias or bias[0].ndim == 2
-        settings["reset_after"] = reset_after
+        by_bias = cudnn or not bias or bias[0].ndim == 2
+        reset_after = settings.setdefault("reset_after", by_bias)
     shapes = {
         "kernel": (len(kernel), width),
         "recurrent_kernel": (units, width),
@@ -127,7 +149,7 @@ def _from_weights(
         gates.KERAS,
         list(map(read, ["", "the backward "], directions)),
         bidirectional=len(directions) == 2,
-        **settings | gates.activation_setting(kind, activation),
+        **settings,
     )
 
 
@@ -135,15 +157,3 @@ def _from_cudnn(matrix: np.ndarray, units: int) -> np.ndarray:
     """CuDNNLSTM and CuDNNGRU fill each gate's block from a `[units, inputs]` matrix."""
     blocks = np.hsplit(matrix, matrix.shape[1] // units)
     return np.hstack([block.reshape(units, -1).T for block in blocks])
-
-
-def _refuse_hard_sigmoid_era(weight: ArrayLike) -> None:
-    """An array does not tell which Keras wrote it, but an HDF5 dataset's file does."""
-    version = getattr(getattr(weight, "file", None), "attrs", {}).get("keras_version", "")
-    version = version.decode() if isinstance(version, bytes) else version
-    if re.match(r"[01]\.|2\.[012]\.", version):
-        raise Unmet(
-            "gates that are sigmoids",
-            f"weights from Keras {version}, whose default was hard_sigmoid. If the layer had "
-            "recurrent_activation='sigmoid', pass its weights as NumPy arrays",
-        )

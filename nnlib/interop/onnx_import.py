@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from cells.checks import Unmet, naming_errors
-from nnlib.interop import gates
+from nnlib.interop import gates, onnx_activations
 from nnlib.interop.extras import import_extra
 from nnlib.interop.gates import Foreign, Portable, check_choice, check_weight
 from nnlib.interop.onnx_graph import Scope, read_model
@@ -14,9 +14,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto, NodeProto
 
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
-_ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
-# The first two parametrise only activations that are refused; the last, which outputs exist.
-_IRRELEVANT = ("activation_alpha", "activation_beta", "output_sequence")
+_IRRELEVANT = ("output_sequence",)  # It says which outputs exist.
 
 
 @naming_errors
@@ -30,7 +28,7 @@ def from_onnx(
 
     The keys are the nodes' names, or their first outputs' where names are missing or repeated.
 
-    A layer holds only weights. So a node is refused if the model stores its lengths, or an initial
+    Only weights are imported. So a node is refused if the model stores its lengths, or an initial
     state other than zero, unless you will pass those to the layer yourself and say to drop them.
     What depends on the model's inputs only through their shapes is stored.
     """
@@ -66,7 +64,7 @@ def _refuse_stored(node: "NodeProto", scope: Scope, drop_state: bool, drop_lengt
             continue
         if refused:
             raise Unmet(
-                f"{role} to come from the model's inputs, since a layer cannot hold it",
+                f"{role} to come from the model's inputs, since only weights are imported",
                 f"the stored {name!r}. Say drop_stored_{what}=True, and pass the {what} when you "
                 "call the layer",
             )
@@ -95,7 +93,7 @@ def _read_node(node: "NodeProto", scope: Scope) -> Portable:
     width = hidden * len(gates.ONNX[kind])
     arrays = read("W", width, "inputs"), read("R", width, hidden), read("B", 2 * width)
     parts = [
-        Foreign(w.T, r.T, [] if b is None else b.reshape(2, width), peephole)
+        Foreign(w.T, r.T, [] if b is None else list(b.reshape(2, width)), peephole)
         for w, r, b, peephole in zip(*arrays, read("P", 3 * hidden), strict=True)
     ]
     return gates.import_layer(kind, gates.ONNX, parts, **settings)
@@ -121,14 +119,9 @@ def _read_settings(kind: str, attributes: dict[str, Any]) -> dict[str, Any]:
     if kind == "GRU":
         settings["reset_after"] = attributes.pop("linear_before_reset", 0) != 0
 
-    given = [name.decode() for name in attributes.pop("activations", [])]
-    names = [name.lower() for name in given] or _ACTIVATIONS[kind]
-    supported = [[name] for name in gates.ACTIVATIONS] if kind == "RNN" else [_ACTIVATIONS[kind]]
-    if not any(names in (each, 2 * each) for each in supported):
-        choices = " or ".join(map(str, supported))
-        raise Unmet(f"activations to be {choices}, alike in both directions", given)
-    if kind == "RNN":
-        settings["activation"] = names[0]
+    names = [name.decode() for name in attributes.pop("activations", [])]
+    alphas, betas = (attributes.pop(f"activation_{name}", []) for name in ("alpha", "beta"))
+    settings |= onnx_activations.read(kind, names, alphas, betas)
 
     if rest := [f"{name}={value}" for name, value in attributes.items() if name not in _IRRELEVANT]:
         raise Unmet("attributes that a layer can honour", ", ".join(rest))

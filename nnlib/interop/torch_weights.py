@@ -9,12 +9,13 @@ import numpy as np
 
 from cells.checks import Unmet, naming_errors
 from nnlib.interop import gates
-from nnlib.interop.gates import Foreign, Portable, check_weight
+from nnlib.interop.gates import Foreign, Portable, check_choice, check_weight
 from nnlib.interop.torch_parametrizations import fold
 
 if TYPE_CHECKING:
     import torch
 
+_ACTIVATIONS = {"LSTM": ["tanh"], "GRU": ["tanh"], "RNN": ["tanh", "relu"]}
 _KEY = re.compile(r"(weight_(?:ih|hh|hr)|bias_(?:ih|hh))(?:_l(\d+)(_reverse)?)?")
 
 
@@ -47,6 +48,8 @@ def from_torch(
     names, suffixes, directions = _read_keys(list(tensors), prefix)
     arrays = {suffix: {name: tensors[name + suffix] for name in names} for suffix in suffixes}
     kind = _check_shapes(arrays, prefix, directions)
+    gates.check_activation_is_given(kind, activation, _ACTIVATIONS[kind])
+    check_choice(f"the {kind}'s activation", activation or "tanh", _ACTIVATIONS[kind])
     parts = [
         Foreign(
             each["weight_ih"].T,
@@ -62,30 +65,39 @@ def from_torch(
         parts,
         bidirectional=directions == 2,
         time_major=not batch_first,
-        **gates.activation_setting(kind, activation, ("tanh", "relu")),
+        activation=activation or "tanh",
     )
 
 
 @naming_errors
-def to_torch(layer: Portable, prefix: str = "", *, bias: bool = True) -> dict[str, "torch.Tensor"]:
+def to_torch(
+    layer: Portable, prefix: str = "", *, bias: bool | None = None
+) -> dict[str, "torch.Tensor"]:
     """Tensors for `load_state_dict` of a `torch.nn.LSTM`, `GRU` or `RNN` with the same settings.
 
-    `bias` is the module's. Without it, the layer's biases must be zero.
+    `bias` is the module's, and by default the layer's. To drop biases, they must be zero. A layer
+    with `heads` gets a whole recurrent matrix, with zeros between its blocks.
     """
-    lacking = "peephole", "reverse", "reset_after=False", "activation='sigmoid'"
-    _, parts = gates.export_layer(layer, gates.TORCH, lacking)
-    if not bias and (largest := np.abs([part.biases for part in parts]).max()):
+    lacking = "peephole", "reverse", "reset_after=False", "learn_initial_state"
+    kind, parts = gates.export_layer(layer, gates.TORCH, lacking)
+    as_in_torch = f"as in PyTorch's {kind},"
+    check_choice(f"the activation, {as_in_torch}", layer.activation, _ACTIVATIONS[kind])
+    gate_activation = getattr(layer, "gate_activation", "sigmoid")
+    check_choice(f"the gate_activation, {as_in_torch}", gate_activation, ["sigmoid"])
+    bias = bool(parts[0].biases) if bias is None else bias
+    if not bias and (largest := np.abs([part.biases for part in parts]).max(initial=0)):
         raise Unmet("the layer's biases to be zero for bias=False", f"one of size {largest:.3g}")
     import torch
 
     prefix = prefix and prefix.removesuffix(".") + "."
     tensors = {}
     for suffix, part in zip(_suffixes(layer.layers, layer.directions), parts, strict=True):
+        biases = part.biases or [np.zeros_like(part.input[0])] * 2
         arrays = {
             "weight_ih": part.input,
             "weight_hh": part.recurrent,
-            "bias_ih": part.biases[0] if bias else None,
-            "bias_hh": part.biases[1] if bias else None,
+            "bias_ih": biases[0] if bias else None,
+            "bias_hh": biases[1] if bias else None,
             "weight_hr": part.projection,
         }
         for name, array in arrays.items():

@@ -177,7 +177,8 @@ def _first_row(flags: Bool[Array, "*B"], arrays: list[Array]) -> tuple[Array, li
     if devices:
         numbers += lax.axis_index(devices) * flags.size
     none = jnp.int32(jnp.iinfo(jnp.int32).max)
-    first = lax.pmin(jnp.where(flags, numbers, none).min(), devices)
+    first = jnp.where(flags, numbers, none).min()
+    first = lax.pmin(first, devices) if devices else first
 
     def pick(a: Array) -> Array:
         row = _by_row(numbers == first, a, _zeros(a)).sum(tuple(range(flags.ndim)), a.dtype)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
 
 from nnlib.interop import gates
@@ -33,6 +34,11 @@ def export_layer(layer: gates.Portable, lengths: bool, state: bool) -> "ModelPro
     x = x if layer.time_major else graph.apply("Transpose", x, perm=_SWAP)
     steps = graph.input("lengths", np.int32, ["batch"]) if lengths else ""
     given = {name: graph.input(f"initial_{name}", dtype, state_shape) for name in memories if state}
+    if not state and layer.weights[0].initial is not None:
+        batch = graph.apply("Gather", graph.apply("Shape", x), graph.integers(1))
+        shape = graph.apply("Concat", batch, graph.integers(1, 1), axis=0)
+        for name, learned in zip(memories, jax.tree.leaves(layer.initial_state()), strict=True):
+            given[name] = graph.apply("Expand", graph.store(np.asarray(learned, dtype)), shape)
     initial = [graph.apply("Transpose", each, perm=_SWAP) for each in given.values()]
 
     finals = []

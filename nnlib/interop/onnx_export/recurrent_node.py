@@ -6,7 +6,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from cells import Cell, equations
-from nnlib.interop import gates
+from cells.activations import ACTIVATIONS
+from nnlib.interop import gates, onnx_activations
 from nnlib.interop.onnx_export.graph import Graph
 
 
@@ -14,8 +15,17 @@ class Form(NamedTuple):
     """A cell, as ONNX knows it."""
 
     kind: str
+    activation: str | None
+    gate_activation: str | None = None
     reset_after: bool = False
-    activation: str | None = None
+
+    @property
+    def cell(self) -> Cell:
+        if self.kind == "LSTM":
+            return equations.lstm_cell(self.activation, self.gate_activation)
+        if self.kind == "GRU":
+            return equations.gru_cell(self.activation, self.gate_activation, self.reset_after)
+        return equations.rnn_cell(self.activation)
 
     def attributes(self, hidden_size: int, directions: int, reverse: bool) -> dict[str, object]:
         one_way = "reverse" if reverse else "forward"
@@ -25,25 +35,25 @@ class Form(NamedTuple):
         }
         if self.kind == "GRU":
             attributes["linear_before_reset"] = int(self.reset_after)
-        if self.activation:
-            attributes["activations"] = [self.activation.capitalize()] * directions
-        return attributes
+        return attributes | onnx_activations.write(self.kind, self._asdict(), directions)
 
 
 def form_of(cell: Cell) -> Form | None:
     """None if no node computes this cell."""
-    forms = [
-        (equations.LSTM, Form("LSTM")),
-        (equations.GRU, Form("GRU", reset_after=True)),
-        (equations.gru_cell("tanh", "sigmoid", False), Form("GRU")),
-        *((equations.rnn_cell(name), Form("RNN", activation=name)) for name in gates.ACTIVATIONS),
-    ]
-    return next((form for known, form in forms if known == cell), None)
+    first = cell.gates[0]
+    forms = [Form("RNN", first)]
+    for activation in ACTIVATIONS:
+        forms += [Form("LSTM", activation, first)]
+        forms += [Form("GRU", activation, first, reset_after) for reset_after in (True, False)]
+    return next((form for form in forms if form.cell == cell), None)
 
 
 def store_weights(graph: Graph, directions: list[gates.Foreign], dtype: DTypeLike) -> list[str]:
     """The names of W, R, B and P, or "" for one that is absent."""
-    rows = [(d.input.T, d.recurrent.T, np.ravel(d.biases), d.peephole) for d in directions]
+    rows = [
+        (d.input.T, d.recurrent.T, np.ravel(d.biases) if d.biases else None, d.peephole)
+        for d in directions
+    ]
     return [
         "" if arrays[0] is None else graph.store(np.array(arrays, dtype))
         for arrays in zip(*rows, strict=True)

@@ -67,6 +67,8 @@ def _marked(
     settings |= {"backend": "reference", "remat": False}  # Neither changes the result.
     if not settings.get("recurrent_dropout") and not settings.get("zoneout"):
         settings.pop("key", None)
+    if state is not None and settings.get("reset") is None:
+        weights = weights._replace(initial=None)  # Nothing is left for it to start.
     form = form_of(cell)
     if form is None or not _fits_a_node(weights, (x, state), settings):
         return recur(cell, weights, x, state, **settings)

@@ -3,6 +3,9 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from recurrent_oracle import make
 
 import nnlib as nn
 
@@ -57,6 +60,18 @@ def assert_close(actual, expected):
         ("GRU", "B", {"direction": "bidirectional"}),
         ("GRU", "B", {"linear_before_reset": 1}),
         ("RNN", "B", {"direction": "bidirectional", "activations": ["Sigmoid"] * 2}),
+        ("LSTM", "BP", {"activations": ["HardSigmoid", "Relu", "Relu"]}),
+        ("GRU", "", {"activations": ["Sigmoid", "Relu"], "activation_alpha": [0.0, 0.0]}),
+        (
+            "GRU",
+            "B",
+            {
+                "direction": "bidirectional",
+                "activations": ["HardSigmoid", "Affine"] * 2,
+                "activation_alpha": [1 / 6, 1.0] * 2,
+                "activation_beta": [0.5, 0.0] * 2,
+            },
+        ),
     ],
 )
 def test_both_ways_match_onnx_runtime_on_ragged_batches(kind, optional, attributes, run):
@@ -95,6 +110,32 @@ def test_a_deep_batch_first_export_computes_what_the_layer_does(kind, run):
     assert list(nn.from_onnx(model)) == ["layer_0", "layer_1"]
 
 
+NAMES = st.sampled_from(["sigmoid", "tanh", "relu", "hard_sigmoid", "keras2_hard_sigmoid", None])
+
+
+@given(
+    kind=st.sampled_from(["lstm", "gru", "rnn"]),
+    gate_activation=NAMES,
+    settings=st.fixed_dictionaries(
+        {"activation": NAMES, "heads": st.sampled_from([2, 1, 4])}
+        | dict.fromkeys(["bias", "learn_initial_state", "bidirectional"], st.booleans())
+    ),
+)
+def test_an_export_reproduces_any_activations_heads_and_learned_state(
+    run, kind, gate_activation, settings
+):
+    gated = {} if kind == "rnn" else {"gate_activation": gate_activation}
+    layer, x, lengths = make(kind, **settings, **gated), normal(3, 3, 3), np.int32([3, 0, 2])
+    model = nn.to_onnx(layer, lengths=True)
+    onnx.checker.check_model(model, full_check=True)
+    expected = layer(x, lengths=lengths, backend="reference")
+    assert_close(run(model, x=x, lengths=lengths), jax.tree.leaves(expected))
+    (imported,) = nn.from_onnx(model, drop_stored_state=True).values()
+    assert (
+        imported.cell == layer.cell and (imported.weights[0].bias is not None) == settings["bias"]
+    )
+
+
 def test_files_with_external_data_and_computed_weights_inside_a_branch(tmp_path):
     model = model_of("RNN")
     node = model.graph.node.pop()
@@ -114,7 +155,12 @@ def test_files_with_external_data_and_computed_weights_inside_a_branch(tmp_path)
     [
         ("LSTM", {"clip": 3.0}, "clip=3.0"),
         ("LSTM", {"input_forget": 1}, "input_forget"),
-        ("GRU", {"activations": ["HardSigmoid", "Tanh"]}, "HardSigmoid"),
+        ("GRU", {"activations": ["Softsign", "Tanh"]}, "Softsign"),
+        ("GRU", {"activations": ["HardSigmoid", "Tanh"], "activation_alpha": [0.25]}, "0.25"),
+        ("GRU", {"activations": ["Tanh", "HardSigmoid"], "activation_beta": [0.5, 0.0]}, "at most"),
+        ("GRU", {"activations": ["Sigmoid"]}, "2 activations for each direction"),
+        ("RNN", {"activations": ["Affine"]}, r"Affine\(1, 0\)"),
+        ("LSTM", {"activations": ["Sigmoid", "Tanh", "Relu"]}, "candidate and output"),
         ("RNN", {"activations": ["Tanh", "Relu"], "direction": "bidirectional"}, "Relu"),
         ("RNN", {"direction": "sideways"}, "sideways"),
         ("GRU", {"stored": {"B": normal(1, 12)}}, r"B \('B'\) of shape \[1, 24\]"),

@@ -76,6 +76,8 @@ def test_the_tagger_runs_at_other_batch_sizes_and_lengths(assert_agree, monkeypa
         (nn.GRU, {"layers": 2, "time_major": True, "dropout": 0.5, "recurrent_dropout": 0.5}),
         (nn.GRU, {"reset_after": False, "reverse": True, "remat": True}),
         (nn.RNN, {"activation": "relu", "reverse": True}),
+        (nn.LSTM, {"activation": "relu", "gate_activation": "hard_sigmoid", "heads": 2}),
+        (nn.GRU, {"bias": False, "learn_initial_state": True, "activation": None}),
     ],
 )
 def test_nodes_honour_any_mask_and_state_and_keep_nan_where_it_belongs(kind, options, assert_agree):
@@ -133,6 +135,50 @@ def test_what_no_node_computes_is_a_loop(assert_agree):
     model = nn.to_onnx(function, normal(2, 3, 3), flags(2, 3), shapes=FREE)
     assert set(recurrences(model)) == {"Loop"}
     assert_agree(model, function, normal(4, 6, 3), flags(4, 6))
+
+
+def test_learned_states_parameters_batch_axes_and_inspection_are_exported(assert_agree):
+    def update(memory, gate, x, *, decay):
+        memory = jnp.cos(decay * gate) * memory + x
+        return memory, memory
+
+    parameters = {"decay": jax.nn.initializers.normal()}
+    cell = nn.Cell(update, ("sigmoid", None), recurrent=(), parameters=parameters)
+    own, linear = drawn(nn.Recurrent.init, cell, 3, 4), drawn(nn.Linear.init, 4, 2, bias=False)
+    lstm = drawn(nn.LSTM.init, 3, 4, learn_initial_state=True, heads=2)
+
+    @jax.jit
+    def function(x, mask):
+        return {
+            "node": lstm(x, mask=mask, backend="reference"),
+            "resets": lstm(x, mask=mask, reset=x[..., 0] > 0, backend="reference"),
+            "no state": cells.recur(lstm.cell, *lstm.weights, x[0], backend="reference"),
+            "inspected": lstm.inspect(x, mask=mask),
+            "own": linear(own(x, mask=mask, backend="reference")[0]),
+        }
+
+    model = nn.to_onnx(function, normal(2, 2, 3, 3), flags(2, 2, 3), shapes="a, b, time, ...")
+    assert sorted(recurrences(model)) == ["LSTM", *["Loop"] * 4]
+    assert_agree(model, function, normal(3, 1, 5, 3), flags(3, 1, 5))
+
+
+def test_a_scan_keeps_its_padding_and_resets(assert_agree):
+    def step(x, state):
+        h, count = jnp.tanh(state[0] + x), state[1] + 1
+        return (h, count), (h, count)
+
+    @jax.jit
+    def function(x, lengths, reset):
+        state = jnp.ones_like(x[:, 0]), jnp.zeros_like(lengths)
+        return [
+            nn.scan(step, state, x, lengths=lengths),
+            nn.scan(step, state, x, lengths=lengths, reset=reset, reverse=True, remat=True),
+        ]
+
+    model = nn.to_onnx(function, normal(2, 3, 4), np.int32([3, 1]), flags(2, 3))
+    for lengths in np.int32([[5, 0, 2], [0, 0, 0], [6, 1, 1]]):
+        x = np.where(np.arange(5)[:, None] < lengths[:, None, None], normal(3, 5, 4), np.nan)
+        assert_agree(model, function, x.astype("f"), lengths, flags(3, 5))
 
 
 def test_an_encoder_and_decoder_have_separate_lengths_and_hide_no_bad_input(assert_agree, run):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from recurrent_oracle import make, normal
 
 import nnlib as nn
 
@@ -66,8 +67,18 @@ def test_both_ways_match_pytorch_on_ragged_batches(torch, kind, settings):
     assert_close(layer(x, nn.LSTMState(h, c) if kind == "LSTM" else h, lengths=LENGTHS), expected)
 
     returned = getattr(torch.nn, kind)(6, 4, **settings)
-    returned.load_state_dict(nn.to_torch(layer, bias=module.bias))
+    returned.load_state_dict(nn.to_torch(layer))
     assert_close(run_module(torch, returned, x, state), expected)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(("kind", "projection"), [("LSTM", 2), ("GRU", 0)])
+def test_heads_and_a_missing_bias_become_zeros(torch, kind, projection):
+    ours, theirs = ({name: 2} if projection else {} for name in ("projection", "proj_size"))
+    layer, x = make(kind, 3, 6, heads=2, bias=False, **ours), normal(2, 4, 3)
+    module = getattr(torch.nn, kind)(3, 6, batch_first=True, **theirs)
+    module.load_state_dict(nn.to_torch(layer, bias=True))
+    assert_close(module(torch.tensor(x))[0].detach().numpy(), layer(x, backend="reference")[0])
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -186,6 +197,9 @@ def test_what_pytorch_lacks_is_refused_by_name():
         (nn.LSTM(weights=(extras,), reverse=True), "peephole or reverse or layer_norm"),
         (nn.GRU(weights=lstm.weights, reset_after=False), "reset_after=False"),
         (nn.RNN(weights=lstm.weights, activation="sigmoid"), "sigmoid"),
+        (make("lstm", activation="relu"), "activation, as in PyTorch's LSTM, to be 'tanh'.*relu"),
+        (make("gru", gate_activation="hard_sigmoid"), "gate_activation.*hard_sigmoid"),
+        (make("gru", learn_initial_state=True), "learn_initial_state"),
     ]:
         with pytest.raises(ValueError, match=name):
             nn.to_torch(layer)
