@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from cells import Cell
+from cells.step import Gates
 from nnlib.training.paths import Node
 
 Setting = Any  # As JSON. An object stands for code, which a file cannot hold.
@@ -68,6 +69,17 @@ def holds_code(setting: Setting) -> bool:
     return isinstance(setting, dict) or isinstance(setting, list) and any(map(holds_code, setting))
 
 
+class _FixedGates(Gates):
+    """Gates of given values, whatever a cell would have them read."""
+
+    def __init__(self, values: list[jax.Array], parameters: dict[str, jax.Array]) -> None:
+        self.h, self.peephole, self.parameters = values[0], values[:3], parameters
+        self._values = values
+
+    def __call__(self, j: int, **_: object) -> jax.Array:
+        return self._values[j]
+
+
 def _describe_cell(cell: Cell) -> Setting:
     """Its wiring, and what it makes of fixed numbers, which survives renaming and rewriting it."""
 
@@ -78,11 +90,13 @@ def _describe_cell(cell: Cell) -> Setting:
     initial, structure = jax.tree.flatten(cell.initial)
     memory = jax.tree.unflatten(structure, map(probe, range(len(initial))))
     gates = [
-        probe(argument, positive=activation == "sigmoid")
+        probe(argument, positive=activation not in ("tanh", None))
         for argument, activation in enumerate(cell.gates, len(initial))
     ]
+    names = sorted(dict(cell.parameters))
+    parameters = {name: probe(n) for n, name in enumerate(names, len(initial) + len(gates))}
     with jax.debug_nans(False), jax.debug_infs(False):
-        results = jax.tree.leaves(cell.update(memory, *gates))
+        results = jax.tree.leaves(cell.run(cell.update, memory, _FixedGates(gates, parameters)))
     wiring = {name: getattr(cell, name) for name in ("gates", "inputs", "recurrent", "initial")}
     return {
         "kind": "cell",

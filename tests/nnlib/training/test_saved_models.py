@@ -12,6 +12,7 @@ import safetensors.numpy
 import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
+from recurrent_oracle import random_like
 
 import nnlib as nn
 from nnlib.layers.layer import Layer
@@ -53,14 +54,25 @@ def test_a_model_runs_with_nothing_but_its_file(path):
         {"layers": st.just(2)},
         optional={
             **dict.fromkeys(["bidirectional", "time_major", "layer_norm", "remat"], st.booleans()),
+            **dict.fromkeys(["bias", "learn_initial_state"], st.booleans()),
+            "heads": st.just(2),
+            "activation": st.sampled_from(["relu", "keras2_hard_sigmoid", None]),
             **dict.fromkeys(["dropout", "recurrent_dropout", "zoneout"], st.floats(0, 1)),
         },
     ),
 )
 def test_any_settings_come_back(tmp_path_factory, cls, settings):
     path, layer = tmp_path_factory.mktemp("layer") / "file", zeros(cls, 2, 2, **settings)
-    nn.save(path, layer)
-    assert jax.tree.structure(nn.load(path)) == jax.tree.structure(layer)
+    nn.save(path, layer := random_like(layer))
+    for loaded in nn.load(path), nn.load(path, jax.eval_shape(lambda: layer)):
+        assert jax.tree.structure(loaded) == jax.tree.structure(layer)
+        jax.tree.map(np.testing.assert_array_equal, loaded, layer)
+
+
+def test_a_linear_layer_without_a_bias_comes_back(path):
+    nn.save(path, linear := nn.Linear(weight=X[0].T, bias=None))
+    for loaded in nn.load(path), nn.load(path, linear):
+        assert loaded.bias is None and (loaded.weight == linear.weight).all()
 
 
 def test_no_two_of_nnlibs_layers_share_a_name():
@@ -79,6 +91,12 @@ def test_no_two_of_nnlibs_layers_share_a_name():
         (nn.LSTM, {"bidirectional": True}, {"layers": 2}, "bidirectional"),
         (nn.LSTM, {}, {"time_major": True}, "time_major"),
         (nn.LSTM, {"zoneout": 0.1}, {}, "zoneout"),
+        (nn.LSTM, {}, {"activation": None}, "activation is 'tanh', not None"),
+        (nn.GRU, {"gate_activation": "hard_sigmoid"}, {}, "gate_activation is 'hard_sigmoid'"),
+        (nn.GRU, {"heads": 2}, {}, r"recurrent is float32\[1, 6\], not float32\[2, 6\]"),
+        (nn.GRU, {"bias": False}, {}, "lacks /0/weights/0/bias"),
+        (nn.Linear, {}, {"bias": False}, "also has /0/bias"),
+        (nn.LSTM, {"learn_initial_state": True}, {}, "also has /0/weights/0/initial"),
         (nn.Embedding, {"padding_id": 0}, {}, "padding_id is 0, not None"),
     ],
 )
@@ -114,6 +132,33 @@ def test_a_cell_needs_a_like_with_the_same_equations(path):
     nn.save(path, zeros(nn.Recurrent, nn.Cell(lambda m, x: (x, x), (None,)), 2, 2))
     with pytest.raises(ValueError, match="is Recurrent, not RNN"):
         nn.load(path, zeros(nn.RNN, 2, 2))
+
+
+def test_a_cells_parameters_and_learned_state_come_back_and_their_use_is_checked(path):
+    def layer(update):
+        parameters = dict.fromkeys(["scale", "shift"], jax.nn.initializers.ones)
+        cell = nn.Cell(update, (None,), recurrent=(), initial=(0, -np.inf), parameters=parameters)
+        return zeros(nn.Recurrent, cell, 2, 2, learn_initial_state=True)
+
+    def update(memory, x, *, scale, shift):
+        return (memory[0] + x, jnp.maximum(memory[1], x)), scale * memory[0] + shift
+
+    nn.save(path, saved := random_like(layer(update)))
+    jax.tree.map(np.testing.assert_array_equal, nn.load(path, layer(update)), saved)
+    assert "weights/0/parameters/scale" in nn.summary(saved)
+    with pytest.raises(ValueError, match="/cell has other equations"):
+        nn.load(path, layer(lambda m, x, *, scale, shift: update(m, x, scale=shift, shift=scale)))
+
+
+def test_a_built_in_cell_is_told_from_its_variants(path):
+    def layer(**settings):
+        return zeros(nn.Recurrent, zeros(nn.GRU, 2, 2, **settings).cell, 2, 2)
+
+    for reset_after in True, False:
+        nn.save(path, saved := layer(reset_after=reset_after))
+        assert nn.load(path, saved).cell is saved.cell
+        with pytest.raises(ValueError, match="/cell has other equations"):
+            nn.load(path, layer(reset_after=reset_after, activation="relu"))
 
 
 @jax.tree_util.register_dataclass

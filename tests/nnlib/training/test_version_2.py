@@ -128,6 +128,15 @@ def test_each_layer_opens_with_its_settings():
         assert jax.tree.structure(loaded) == jax.tree.structure(expected)
 
 
+def test_layers_from_before_their_activations_were_settings_have_tanh_and_sigmoid():
+    path = FOLDER / "layers.safetensors"
+    for name in "lstm", "gru":
+        layer = nn.load(path, under=name)
+        assert (layer.activation, layer.gate_activation, layer.heads) == ("tanh", "sigmoid", 1)
+        with pytest.raises(ValueError, match="activation is 'tanh', not 'relu'"):
+            nn.load(path, dataclasses.replace(layer, activation="relu"), under=name)
+
+
 def test_a_users_class_and_cell_open_and_are_checked():
     path, expected = FOLDER / "own.safetensors", numbered(own)
     jax.tree.map(np.testing.assert_array_equal, nn.load(path, expected), expected)
