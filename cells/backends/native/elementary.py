@@ -55,7 +55,7 @@ def log(x: Value) -> Value:
     """With x = 2ⁿ·m and m near 1, n·log 2 + 2·atanh((m − 1) / (m + 1))."""
     n, m = _exponent_and_mantissa(x)
     s = (m - 1) / (m + 1)
-    series = s * _polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
+    series = s * polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
     return _with_limits_of_log(x, n * LOG2_HIGH + (n * LOG2_LOW + series))
 
 
@@ -103,13 +103,13 @@ def nearest_integer(x: Value, ties: RoundingMethod) -> Value:
 def _small_erf(x: Value) -> Value:
     """Taylor's series, as x and a remainder, so that most of it is exact."""
     terms = [2 / math.pi**0.5 * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(8)]
-    return x + x * _polynomial(x * x, [terms[0] - 1, *terms[1:]])
+    return x + x * polynomial(x * x, [terms[0] - 1, *terms[1:]])
 
 
 def _positive_erfc(x: Value) -> Value:
     x = at_most(x, 10.0)  # The result has underflowed by then.
     high, low = _exact_product(x, -x)
-    return exp(high, low) * _polynomial((x - 2) / (x + 2), _erfc_coefficients()) / (1 + 2 * x)
+    return exp(high, low) * polynomial((x - 2) / (x + 2), _erfc_coefficients()) / (1 + 2 * x)
 
 
 @cache
@@ -131,9 +131,9 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     for part in HALF_PI:
         r = intrinsic("fma", n, x.like(-part), r)
     taylor = [(-1) ** (k // 2) / math.factorial(k) for k in range(11)]
-    sine = r + r * (r * r) * _polynomial(r * r, taylor[3::2])
-    cosine = 1 + (r * r) * _polynomial(r * r, taylor[2::2])
-    quadrant = _cast(shifted, INTEGERS) + quarter_turns
+    sine = r + r * (r * r) * polynomial(r * r, taylor[3::2])
+    cosine = 1 + (r * r) * polynomial(r * r, taylor[2::2])
+    quadrant = bitcast(shifted, INTEGERS) + quarter_turns
     result = where((quadrant & 1) == 0, sine, cosine)
     return where((quadrant & 2) == 0, result, -result)
 
@@ -155,16 +155,16 @@ def _precise_log(x: Value) -> tuple[Value, Value]:
     divisor, divisor_low = _exact_sum(m.like(1), m)
     s = (m - 1) / divisor
     s_low = (intrinsic("fma", -s, divisor, m - 1) - s * divisor_low) / divisor
-    series = s * (s * s) * _polynomial(s * s, [2 / k for k in (3, 5, 7, 9, 11)])
+    series = s * (s * s) * polynomial(s * s, [2 / k for k in (3, 5, 7, 9, 11)])
     high, low = _exact_sum(n * LOG2_HIGH, 2 * s)
     return _exact_sum(high, series + (low + n * LOG2_LOW + 2 * s_low * (1 + s * s)))
 
 
 def _exponent_and_mantissa(x: Value) -> tuple[Value, Value]:
     """n and m, where x = 2ⁿ·m and √½ ≤ m < √2."""
-    bits = _cast(x, INTEGERS)
-    n = (bits - _cast(x.like(0.5**0.5), INTEGERS)) >> MANTISSA
-    return Value(emit().sitofp(n.raw, VECTOR)), _cast(bits - (n << MANTISSA), VECTOR)
+    bits = bitcast(x, INTEGERS)
+    n = (bits - bitcast(x.like(0.5**0.5), INTEGERS)) >> MANTISSA
+    return Value(emit().sitofp(n.raw, VECTOR)), bitcast(bits - (n << MANTISSA), VECTOR)
 
 
 def _with_limits_of_log(x: Value, finite: Value) -> Value:
@@ -194,17 +194,17 @@ def _reduce(
     r = x - n * LOG2_HIGH - n * LOG2_LOW
     if correction is not None:
         r += correction
-    taylor = _polynomial(r, [1 / math.factorial(k) for k in range(2, 8)])
-    return _cast(_cast(shifted, INTEGERS) << MANTISSA, VECTOR), r + r * r * taylor
+    taylor = polynomial(r, [1 / math.factorial(k) for k in range(2, 8)])
+    return bitcast(bitcast(shifted, INTEGERS) << MANTISSA, VECTOR), r + r * r * taylor
 
 
-def _polynomial(x: Value, coefficients: Sequence[Value | float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[Value | float]) -> Value:
     """From the constant term upwards, by Estrin's scheme, whose steps do not wait in one line."""
     if len(coefficients) == 1:
         return x.like(coefficients[0])
     pairs = [coefficients[n : n + 2] for n in range(0, len(coefficients), 2)]
-    return _polynomial(x * x, [low + x * high[0] if high else low for low, *high in pairs])
+    return polynomial(x * x, [low + x * high[0] if high else low for low, *high in pairs])
 
 
-def _cast(x: Value, to: ir.Type) -> Value:
+def bitcast(x: Value, to: ir.Type) -> Value:
     return Value(emit().bitcast(x.raw, to))

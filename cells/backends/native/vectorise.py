@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -14,14 +14,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from cells.backends.native import elementary
-from cells.backends.native.host import LANES
-from cells.backends.native.language import Value, constant, emit, external, where
+from cells.backends.native.language import Value, constant, emit, where
 from cells.backends.native.views import FLAGS, INTEGERS, VECTOR
 from cells.jaxprs import interpret
-
-
-def _intrinsic(name: str) -> Callable[[Value], Value]:
-    return lambda x: external(f"llvm.{name}.v{LANES}f32", VECTOR, x)
 
 
 def _integer_power(x: Value, y: int) -> Value:
@@ -38,9 +33,12 @@ RULES: dict[str, Callable[..., Value]] = {
     **{name: getattr(operator, name) for name in ["lt", "le", "gt", "ge", "eq", "ne"]},
     **{name: getattr(elementary, name) for name in ["exp", "expm1", "tanh", "log", "log1p"]},
     **{name: getattr(elementary, name) for name in ["sin", "cos", "erf", "erfc"]},
-    **{name: _intrinsic(name) for name in ["floor", "ceil"]},
+    **{name: partial(elementary.intrinsic, name) for name in ["floor", "ceil", "sqrt"]},
     "round": elementary.nearest_integer,
     "pow": elementary.power,
+    # Newer versions of JAX write the derivative of erf with these two.
+    "polynomial": lambda x, *coefficients: elementary.polynomial(x, coefficients),
+    "bitcast_convert_type": lambda x: elementary.bitcast(x, INTEGERS if x.is_floating else VECTOR),
     "constant": _constant,
     "add_any": operator.add,
     "div": operator.truediv,
@@ -50,9 +48,8 @@ RULES: dict[str, Callable[..., Value]] = {
     "xor": lambda x, y: Value(emit().xor(x.raw, y.raw)),
     "shift_right_logical": lambda x, y: Value(emit().lshr(x.raw, y.raw)),
     "from_integer": lambda x: Value(emit().sitofp(x.raw, VECTOR)),
-    "abs": _intrinsic("fabs"),
-    "sqrt": _intrinsic("sqrt"),
-    "rsqrt": lambda x: 1 / _intrinsic("sqrt")(x),
+    "abs": partial(elementary.intrinsic, "fabs"),
+    "rsqrt": lambda x: 1 / elementary.intrinsic("sqrt", x),
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "logistic": lambda x: 1 / (1 + elementary.exp(-x)),
     "max": lambda x, y: where((x > y) | (x != x), x, y),
@@ -67,7 +64,16 @@ PARAMETERS = {"integer_pow": ["y"], "round": ["rounding_method"]}
 IDENTITIES = {"broadcast_in_dim", "copy", "reshape", "stop_gradient"}
 KNOWN = {*RULES, *IDENTITIES, "square", "convert_element_type", "iota"}
 TAKE_FLAGS = {"and", "or", "not", "select_n", "convert_element_type", "broadcast_in_dim"}
-TAKE_INTEGERS = {"add", "mul", "xor", "shift_right_logical", "lt", "iota", "broadcast_in_dim"}
+TAKE_INTEGERS = {
+    "add",
+    "mul",
+    "and",
+    "xor",
+    "shift_right_logical",
+    "lt",
+    "iota",
+    "broadcast_in_dim",
+}
 PRODUCTS = "product", "transposed"
 
 _stage = Primitive("stage")
@@ -133,6 +139,8 @@ class Program:
             return [self._refuse(f"{name} of {', '.join(map(str, given))}")]
         if name == "iota":
             return [self._new(Operation(name, width=equation.params["shape"][1]))]
+        if name == "pow" and given[1] == np.int32:
+            operands = [operands[0], self._append("from_integer", operands[1])]
         if name == "convert_element_type":
             if given[0] == np.int32:
                 operands = [self._append("from_integer", *operands)]
@@ -159,6 +167,10 @@ class Program:
                 return add("mul", operands[0], add("exp", add("neg", y)))
             case "log", [("exp", (x,))]:
                 return x
+            case "pow", [("exp", (x,)), _]:
+                return add("exp", self._times_unless_zero(operands[1], x))
+            case "log", [("pow", (x, y))]:
+                return self._times_unless_zero(y, add("log", add("abs", x)))
             case "sqrt", [("mul", (x, y))] if x == y:
                 return add("abs", x)
             case "square", _:
@@ -168,6 +180,11 @@ class Program:
             case _ if name in IDENTITIES:
                 return operands[0]
         return self._new(Operation(name, operands, parameters))
+
+    def _times_unless_zero(self, exponent: int, logarithm: int) -> int:
+        """Anything to the power of 0 is 1, even if its logarithm is infinite."""
+        flag, product = self._append("as_flag", exponent), self._append("mul", exponent, logarithm)
+        return self._append("select_n", flag, self._constant(0.0), product)
 
     def _new(self, operation: Operation) -> int:
         self.operations.append(operation)
@@ -181,6 +198,8 @@ class Program:
 def _has_usable_types(name: str, given: list[np.dtype | None], result: np.dtype | None) -> bool:
     if name == "select_n" and given[0] != np.bool_:
         return False
+    if name == "bitcast_convert_type":
+        return (*given, result) in [(np.float32, np.int32), (np.int32, np.float32)]
     if name in TAKE_INTEGERS and result in (np.int32, np.bool_) and np.bool_ not in given:
         return True
     return result in (np.float32, np.bool_) and (name in TAKE_FLAGS or np.bool_ not in given)

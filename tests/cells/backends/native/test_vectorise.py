@@ -26,8 +26,8 @@ FUNCTIONS = {
     "log1p": (jnp.log1p, np.log1p),
     "sin": (jnp.sin, np.sin),
     "cos": (jnp.cos, np.cos),
-    "erf": (lambda x: jax.lax.erf(jax.lax.stop_gradient(x)), erf),
-    "erfc": (lambda x: jax.lax.erfc(jax.lax.stop_gradient(x)), erfc),
+    "erf": (jax.lax.erf, erf),
+    "erfc": (jax.lax.erfc, erfc),
     "floor": (jnp.floor, np.floor),
     "ceil": (jnp.ceil, np.ceil),
     "round_to_even": (jnp.round, np.round),
@@ -88,6 +88,9 @@ def test_powers_have_the_signs_and_special_cases_of_c():
         (lambda x: jnp.exp(x) / jnp.exp(x - 1), [-200, 200], [np.e, np.e]),
         (lambda x: jnp.exp(x) * jnp.exp(1 - x), [-200, 200], [np.e, np.e]),
         (lambda x: jnp.log(jnp.exp(x)), [-200, 200], [-200, 200]),
+        (lambda x: jnp.exp(x) ** 0.01, [-200, 200], [np.e**-2, np.e**2]),
+        (lambda x: jnp.exp(x) ** 0.0, [-np.inf], [1]),
+        (lambda x: jnp.log(x**x), [0, 200], [0, 200 * np.log(200)]),
         (lambda x: jnp.sqrt(x**2), [-(2.0**80)], [2.0**80]),
     ],
 )
@@ -109,7 +112,14 @@ def with_waves_and_powers(memory, forget, x):
     return memory, forget**memory / 8 + 2**x / 8
 
 
-@pytest.mark.parametrize("update", [with_custom_derivatives, with_waves_and_powers])
+def with_error_functions(memory, forget, x):
+    memory = forget * jax.lax.erf(memory) + jax.nn.gelu(x, approximate=False)
+    return memory, (memory - 1) ** jnp.int32(3) / 8
+
+
+@pytest.mark.parametrize(
+    "update", [with_custom_derivatives, with_waves_and_powers, with_error_functions]
+)
 def test_a_derived_backward_pass_equals_the_reference(update):
     def gradient(backend):
         return jax.jit(jax.grad(lambda layer: layer(normal(2, 5, 3), backend=backend)[0].sum()))
