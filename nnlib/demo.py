@@ -4,6 +4,8 @@ import argparse
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +18,19 @@ from jaxtyping import Array, PRNGKeyArray
 
 import nnlib as nn
 
-CELLS: dict[str, Any] = {"lstm": nn.LSTM, "gru": nn.GRU}
+CELLS: dict[str, Callable[..., Any]] = {
+    "lstm": nn.LSTM.init,
+    "gru": nn.GRU.init,
+    "mingru": nn.MinGRU.init,
+    "rglru": nn.RGLRU.init,
+    # The next character depends mostly on the last few, so these start out forgetting quickly.
+    "lru": partial(nn.LRU.init, min_radius=0, max_radius=0.9),
+    "slstm": partial(nn.SLSTM.init, heads=4, bias_init=None),
+    "mlstm": partial(nn.MLSTM.init, heads=6),
+    "gateddeltanet": partial(nn.GatedDeltaNet.init, heads=6),
+}
+# An LSTM mixes its past with itself at each step. These need a hidden layer after them for that.
+LINEAR_CELLS = {"mingru", "rglru", "lru", "mlstm", "gateddeltanet"}
 EMBEDDING, HIDDEN = 32, 192
 BATCH, LENGTH = 32, 48
 STEPS, MOST_PASSES = 1200, 12
@@ -25,15 +39,20 @@ SHORTEST_TEXT, LONGEST_HELD_OUT = 200, 50_000
 
 class Model(NamedTuple):
     embedding: nn.Embedding
-    recurrent: nn.LSTM | nn.GRU
+    recurrent: Any
+    hidden: nn.Linear | None
     output: nn.Linear
+
+    def scores(self, h: Array) -> Array:
+        return self.output(h if self.hidden is None else jax.nn.relu(self.hidden(h)))
 
 
 def init(key: PRNGKeyArray, cell: str, characters: int) -> Model:
-    keys = jax.random.split(key, 3)
+    keys = jax.random.split(key, 4)
     return Model(
         nn.Embedding.init(keys[0], characters, EMBEDDING),
-        CELLS[cell].init(keys[1], EMBEDDING, HIDDEN),
+        CELLS[cell](keys[1], EMBEDDING, HIDDEN),
+        nn.Linear.init(keys[3], HIDDEN, HIDDEN) if cell in LINEAR_CELLS else None,
         nn.Linear.init(keys[2], HIDDEN, characters),
     )
 
@@ -41,13 +60,13 @@ def init(key: PRNGKeyArray, cell: str, characters: int) -> Model:
 def loss(model: Model, batch: nn.Window, key: Any, state: Any) -> tuple[Array, Any]:
     """Bits a character, and the state to carry into the next batch."""
     outputs, state = model.recurrent(model.embedding(batch.inputs), state, reset=batch.reset)
-    return nn.pickneglogsoftmax(model.output(outputs), batch.targets).mean() / np.log(2), state
+    return nn.pickneglogsoftmax(model.scores(outputs), batch.targets).mean() / np.log(2), state
 
 
 def write(model: Model, key: PRNGKeyArray, first: int, length: int = 300) -> list[int]:
     def step(tokens: Array, state: Any, model: Model) -> tuple[Array, Any]:
         output, state = model.recurrent.step(model.embedding(tokens), state)
-        return model.output(output), state
+        return model.scores(output), state
 
     state, bos = model.recurrent.initial_state(1), jnp.array([first])
     drawn = nn.sample(
@@ -115,7 +134,8 @@ def main(arguments: list[str] | None = None) -> None:
 
     bits, _ = jax.jit(loss)(model, nn.streams(held_out, 1, len(held_out) - 1)(0), None, None)
     baseline = bigram_bits(train, held_out, len(alphabet))
-    print(f"Back end: {model.recurrent.backend_for(model.embedding(batches(0).inputs))}")
+    if hasattr(model.recurrent, "backend_for"):
+        print(f"Back end: {model.recurrent.backend_for(model.embedding(batches(0).inputs))}")
     print(f"Speed: {speed:,.0f} characters a second, compilation included")
     print(f"Held-out bits a character: {bits:.2f} (bigram baseline: {baseline:.2f})")
     print("Sample:\n" + "".join(alphabet[i] for i in write(model, sample_key, train[-1])))

@@ -53,6 +53,35 @@ def affine(linear, x, heads=None):
     return y if heads is None else y.reshape(heads, -1)
 
 
+def gate_totals(layer, x):
+    (weights,) = layer.weights
+    return (x @ weights.input + weights.bias).reshape(-1, layer.hidden_size)
+
+
+def mingru(layer, state, x):
+    z, n = gate_totals(layer, x)
+    state = state + expit(z) * (np.where(n < 0, expit(n), n + 0.5) - state)
+    return state, state[0]
+
+
+def rglru(layer, state, x):
+    r, i, u = gate_totals(layer, x)
+    a = expit(-layer.weights[0].parameters["decay"]) ** (8 * expit(r))
+    state = a * state + np.sqrt(1 - a**2) * expit(i) * u
+    return state, state[0]
+
+
+def slstm(layer, state, x):
+    """With no stabiliser: `state` is the paper's `(h, c, n)`."""
+    (h, c, n), size = state, layer.hidden_size // layer.heads
+    blocks = layer.weights[0].recurrent.reshape(size, 4, layer.heads, size)
+    from_h = np.einsum("ki,igko->gko", h.reshape(-1, size), blocks).reshape(4, -1)
+    i, f, z, o = gate_totals(layer, x) + from_h
+    c, n = expit(f) * c + np.exp(i) * np.tanh(z), expit(f) * n + np.exp(i)
+    h = expit(o) * c / n
+    return (h, c, n), h[0]
+
+
 def lru(layer, h, x):
     b, c = (m[0] + 1j * m[1] for m in (layer.input, layer.output))
     h = np.exp(1j * np.exp(layer.log_phase) - np.exp(layer.log_rate)) * h

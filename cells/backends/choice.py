@@ -20,13 +20,14 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array
 
-from cells.backends import hopper, native, records, reference, xla
+from cells.backends import hopper, native, parallel, records, reference, xla
 from cells.backends.job import Gradients, Job, Result, Saved, Target, Wanted
 from cells.checks import Unmet
 
 BACKENDS: dict[str, ModuleType] = {
     "reference": reference,
     "xla": xla,
+    "parallel": parallel,
     "native": native,
     "hopper": hopper,
 }
@@ -92,6 +93,9 @@ def choose(requested: str, job: Job, target: Target, *, per_example: bool = Fals
     """
     if requested in ("reference", "xla"):
         return Backend(requested, "it was asked for")
+    is_wanted = requested == "parallel" or (requested == "auto" and target.platform != "cpu")
+    if is_wanted and not parallel.unsupported_reason(job, target):
+        return Backend("parallel", "the cell is linear in its memory, so no step waits for another")
     if target.exported:
         return Backend("xla", "an exported program must run without nnlib, and on other devices")
     if requested != "auto":

@@ -306,8 +306,9 @@ def _starting_state(layer: Stack, state: Any, batch: tuple[int, ...], dtype: DTy
     initial = layer.initial_state(batch)
     if state is None:
         return jax.tree.map(lambda part: part.astype(dtype), initial)
-    if isinstance(initial, tuple) and isinstance(state, tuple | list) and len(state) == 2:
-        state = layer._to_state(tuple(state))
+    has_parts = isinstance(initial, tuple) and isinstance(state, tuple | list)
+    if has_parts and len(state) == len(initial):
+        state = layer._to_state(layer._from_state(tuple(state)))
     shapes = [jnp.shape(part) for part in jax.tree.leaves(state)]
     if shapes == [part.shape[-2:] for part in jax.tree.leaves(initial)]:
         state = jax.tree.map(lambda part: jnp.broadcast_to(part, (*batch, *part.shape)), state)

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 
+import nnlib as nn
 from nnlib import demo
 
 TEXT = "Le cœur a ses raisons,\n\nque la raison ne connaît point.\n" * 20
@@ -20,6 +21,18 @@ def test_the_demo_beats_its_baseline_and_samples_the_text(cell, tmp_path, capsys
     assert bits < baseline / 2 and "characters a second" in report
     assert f"Back end: {backend}" in report
     assert "raison" in sample and set(sample) <= set(TEXT)
+
+
+@pytest.mark.parametrize("cell", demo.CELLS)
+def test_every_cell_gives_a_loss_a_state_to_carry_and_a_step(cell):
+    def run(key, batch):
+        model = demo.init(key, cell, 5)
+        state = model.recurrent.initial_state(2)
+        output, stepped = model.recurrent.step(model.embedding(batch.inputs[:, 0]), state)
+        return state, stepped, demo.loss(model, batch, None, state)[1], model.scores(output)
+
+    *states, scores = jax.eval_shape(run, jax.random.key(0), nn.streams([0] * 9, 2, 3)(0))
+    assert states[0] == states[1] == states[2] and scores.shape == (2, 5)
 
 
 def test_the_bigram_baseline_is_the_smoothed_count():

@@ -1,4 +1,4 @@
-"""The layers on the two linear recurrences, and `LayerNorm`."""
+"""The linear recurrent layers, xLSTM's two, and `LayerNorm`."""
 
 from dataclasses import replace
 from functools import partial
@@ -16,11 +16,16 @@ from nnlib.layers import matrix_memories
 
 KEY = jax.random.key(0)
 INITS = {
+    "mingru": nn.MinGRU.init,
+    "rglru": nn.RGLRU.init,
+    "slstm": partial(nn.SLSTM.init, heads=2),
     "lru": nn.LRU.init,
     "mlstm": partial(nn.MLSTM.init, heads=2),
     "gated_delta_net": partial(nn.GatedDeltaNet.init, heads=2, negative_eigenvalues=True),
 }
 each_layer = pytest.mark.parametrize("kind", INITS)
+# The others are cells, whose calls the LSTM's tests cover.
+each_other_layer = pytest.mark.parametrize("kind", ["lru", "mlstm", "gated_delta_net"])
 
 
 def make(kind):
@@ -30,6 +35,8 @@ def make(kind):
 
 
 def as_in_the_paper(state):
+    if isinstance(state, nn.SLSTMState):
+        return state.h, np.e**state.m * state.c, np.e**state.m * state.n
     if not isinstance(state, nn.MLSTMState):
         return state
     scale = np.e ** state.m[..., None]
@@ -50,6 +57,8 @@ def check_layer(kind, layer, x, tolerance=1e-4, whole_state=True, **options):
         return results if whole_state else results[0]
 
     state = random_like(jax.eval_shape(lambda: layer.initial_state(len(x))), 4)
+    if kind == "slstm":
+        state = state._replace(n=1 + abs(state.n))
     assert_matches(run, expected, (layer, x, state), tolerance)
 
 
@@ -69,7 +78,23 @@ def test_mlstm_input_gates_of_100_and_minus_100(platform, monkeypatch):
     check_layer("mlstm", replace(layer, input_gate=gate), x, whole_state=False, **options)
 
 
-@each_layer
+def test_slstm_input_gates_of_100_and_minus_100():
+    layer, x, options = make("slstm"), normal(2, 40, 3), flags(0, 2, 40)
+    layer.weights[0].bias[:8] = [100, -100] * 4
+    check_layer("slstm", layer, x, whole_state=False, **options)
+    state = layer(x)[1]
+    assert_close(layer(x, list(state)), layer(x, state), 0)
+
+
+def test_an_rglru_with_its_gate_shut_keeps_its_state_and_a_finite_gradient():
+    layer, x, state = make("rglru"), normal(2, 40, 3), normal(2, 1, 8)
+    layer.weights[0].bias[:8] = -200
+    assert_close(layer(x, state)[1], state, 1e-4)
+    gradient = jax.grad(lambda layer: layer(x, state)[0].sum())(layer)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
+
+
+@each_other_layer
 def test_steps_and_chunks_equal_the_whole(kind):
     layer, x, options = make(kind), normal(2, 6, 3), flags(2, 2, 6)
     whole, last = layer(x, **options)
@@ -80,7 +105,7 @@ def test_steps_and_chunks_equal_the_whole(kind):
     assert_close(state, last)
 
 
-@each_layer
+@each_other_layer
 def test_any_batch_axes_in_half_precision_from_one_shared_state(kind):
     layer, x = make(kind), jnp.asarray(normal(2, 2, 4, 3), jnp.bfloat16)
     state = random_like(layer.initial_state(), 1)
@@ -107,6 +132,10 @@ def test_initial_weights_follow_the_papers():
     assert np.exp(lru.log_phase).max() <= 0.3
     assert_close(np.exp(lru.log_gain), np.sqrt(1 - radius**2))
     assert_close(nn.MLSTM.init(KEY, 2, 4, heads=4).forget_gate.bias, np.array([3, 4, 5, 6]))
+    a = oracle.expit(-nn.RGLRU.init(KEY, 2, 200).weights[0].parameters["decay"]) ** 8
+    assert 0.9 <= a.min() < 0.91 and 0.99 < a.max() <= 0.999
+    biases = nn.SLSTM.init(KEY, 2, 4, heads=2).weights[0].bias
+    assert_close(biases, np.array([0] * 4 + [3, 6, 3, 6] + [0] * 8))
     delta = nn.GatedDeltaNet.init(KEY, 2, 4, heads=4)
     assert repr(delta) == "GatedDeltaNet(2 → 4, heads=4, float32; 80 parameters)"
     steps = np.logaddexp(0, delta.step_size.bias)
@@ -128,6 +157,7 @@ def test_layer_norm_standardises_rows_whose_squares_overflow_float16(dtype):
     ("call", "message"),
     [
         (lambda: nn.MLSTM.init(KEY, 3, 8, heads=3), "MLSTM.init needs heads to divide"),
+        (lambda: nn.SLSTM.init(KEY, 3, 8, zoneout=0.1), "SLSTM needs no zoneout"),
         (lambda: nn.LRU.init(KEY, 3, 8, max_radius=2), "LRU.init needs 0 ≤ min_radius"),
         (lambda: nn.LayerNorm.init(KEY, 3, eps=0), "LayerNorm needs eps above 0"),
         (lambda: make("lru")(normal(2, 4)), r"LRU needs x of shape \[..., 3\]"),
