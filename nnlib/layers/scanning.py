@@ -15,11 +15,12 @@ from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, PyTree
 
-from cells.checks import Unmet, check_shape, is_key, naming_errors, outline
+from cells.checks import Unmet, is_key, naming_errors, outline
 from cells.masking import select, steps_that_carry_state
 from cells.transforms.remat import segment_count
 from cells.transforms.sharding import vary_together
-from nnlib.layers.padding import as_array, check_padding, live_steps
+from nnlib.layers.padding import live_steps
+from nnlib.layers.sequences import as_padding
 from nnlib.ops.numerics import nan_where
 
 State = TypeVar("State")
@@ -61,9 +62,7 @@ def scan(
     """
     x, state = jax.tree.map(_as_strongly_typed, (x, state))
     shape = _check_sequences(x, state)
-    lengths, mask = check_padding(shape, lengths, mask)
-    if reset is not None:
-        check_shape("reset", reset := as_array(reset), shape)
+    lengths, mask, reset = as_padding(shape, lengths, mask, reset)
     step = partial(_checked, step, shape[0])
     loop = partial(_in_segments if remat else lax.scan, reverse=reverse)
     if 0 in shape:
