@@ -124,6 +124,7 @@ NESTINGS[:0] = [
     ("jvp", "scan", "grad"),
     ("grad", "shard_map", "vmap_inputs"),
 ]
+EXTRAS = [{}, {}, {}, {"learn_initial_state": True}, {"heads": 3, "bias": False}, {"zoneout": 0.2}]
 
 
 def call(backend, flags, layer, x, choice):
@@ -137,7 +138,8 @@ def check(seed):
     names, rng = NESTINGS[seed % len(NESTINGS)], random.Random(seed)
     backend = "auto" if seed < 4 else rng.choice(["auto", "auto", "native", "xla"])
     settings = {name: rng.random() < 0.25 for name in ("reverse", "time_major", "remat")}
-    layer = make(rng.choice(["lstm", "gru", "rnn", "scattered"]), 3, 3, **settings)
+    kind, extra = rng.choice(["lstm", "gru", "rnn", "scattered", "decaying"]), rng.choice(EXTRAS)
+    layer = make(kind, 3, 3, **settings, **extra)
     flags = [name for name in ("mask", "reset") if rng.random() < 0.5]
     x, choice = normal(2, 4, 3, seed=seed), np.int32(rng.randrange(2))
     print(seed, names, backend, layer, flags, flush=True)
