@@ -2,7 +2,7 @@
 
 Also a user's cell beside the built-in LSTM, and `remat`. All are forward with backward.
 
-usage: python benchmarks/settings.py [settings cells long_sequence]
+usage: python benchmarks/settings.py [settings costs cells against_xla long_sequence]
 """
 
 import sys
@@ -38,9 +38,16 @@ def plain_scan(layer, x, key=None, reset=None):
         return h if w.projection is None else h @ w.projection, c
 
     def gru_reset_before(x, h):
-        xw, width = x @ w.input + w.bias, h.shape[1]
-        r, z = jnp.split(sigmoid(xw[:, :-width] + h @ w.recurrent[:, :-width]), 2, 1)
-        return ((1 - z) * jnp.tanh(xw[:, -width:] + (r * h) @ w.recurrent[:, -width:]) + z * h,)
+        def gate(j, rows):
+            columns = slice(j * h.shape[1], (j + 1) * h.shape[1])
+            total = xw[:, columns] + rows @ w.recurrent[:, columns]
+            if w.gain is not None:
+                total = jax.nn.standardize(total) * w.gain[columns]
+            return total + w.bias[columns]
+
+        xw = x @ w.input
+        r, z = sigmoid(gate(0, h)), sigmoid(gate(1, h))
+        return ((1 - z) * jnp.tanh(gate(2, r * h)) + z * h,)
 
     def rnn(x, h):
         return (jnp.tanh(x @ w.input + h @ w.recurrent + w.bias),)
@@ -51,7 +58,11 @@ def plain_scan(layer, x, key=None, reset=None):
             state = [jnp.where(reset[:, None], 0, part) for part in state]
         new = {nn.LSTM: lstm, nn.GRU: gru_reset_before, nn.RNN: rnn}[type(layer)](x, *state)
         if layer.zoneout:
-            stay = jax.random.bernoulli(key, layer.zoneout, (2, *h.shape))
+            keys = jax.random.split(key, len(state))
+            stay = [
+                jax.random.bernoulli(k, layer.zoneout, s.shape)
+                for k, s in zip(keys, state, strict=True)
+            ]
             new = tuple(map(jnp.where, stay, state, new))
         return new, new[0]
 
@@ -88,34 +99,89 @@ def program(apply, layer, x):
     return compiled(run, layer, x, x[..., : layer.output_size], KEY).run
 
 
-def print_ratios(name, pair):
+def print_ratios(name, pair, shapes=SHAPES):
     """A row of the first program's time over the second's, for each shape."""
     ratios = []
-    for steps, batch, width in SHAPES:
+    for steps, batch, width in shapes:
         x = normal(batch, steps, width)
         seconds = in_turns({i: program(*each, x) for i, each in enumerate(pair(width))}, 3)
         ratios.append(f"{seconds[0] / seconds[1]:.2f}x")
     print_row(name, *ratios)
 
 
+def label(kind, options):
+    return ", ".join([kind.__name__, *(f"`{name}={value}`" for name, value in options.items())])
+
+
+def make(kind, width, options):
+    """A projection halves the width."""
+    halved = {"projection": width // 2} if "projection" in options else {}
+    return kind.init(KEY, width, width, **options | halved)
+
+
 def settings():
     print_header("Speed-up over a plain scan at T, B, H", *COLUMNS)
+    shared = {"layer_norm": True, "zoneout": 0.2}
     for kind, options in [
         (nn.RNN, {}),
-        (nn.LSTM, {"reverse": True}),
         (nn.LSTM, {"recurrent_dropout": 0.2}),
-        (nn.LSTM, {"zoneout": 0.2}),
         (nn.LSTM, {"layer_norm": True}),
-        (nn.LSTM, {"peephole": True}),
-        (nn.LSTM, {"projection": 32}),
-        (nn.GRU, {"reset_after": False}),
+        (nn.LSTM, shared | {"peephole": True, "projection": "H/2"}),
+        (nn.GRU, shared | {"reset_after": False}),
     ]:
 
         def pair(width, kind=kind, options=options):
-            layer = kind.init(KEY, width, width, **options)
+            layer = make(kind, width, options)
             return (plain_scan, layer), (outputs, layer)
 
-        print_ratios(", ".join([kind.__name__, *(f"`{k}={v}`" for k, v in options.items())]), pair)
+        print_ratios(label(kind, options), pair)
+
+
+def costs():
+    shapes = (*SHAPES, (50, 1, 512), (40, 16, 512))
+    print_header("Time over the plain layer's at T, B, H", *(str(s)[1:-1] for s in shapes))
+    for kind, options in [
+        (nn.LSTM, {"layer_norm": True}),
+        (nn.LSTM, {"peephole": True}),
+        (nn.LSTM, {"projection": "H/2"}),
+        (nn.LSTM, {"zoneout": 0.2}),
+        (nn.GRU, {"reset_after": False}),
+        (nn.LSTM, {"heads": 4}),
+    ]:
+
+        def pair(width, kind=kind, options=options):
+            return (outputs, make(kind, width, options)), (outputs, make(kind, width, {}))
+
+        print_ratios(label(kind, options), pair, shapes)
+
+
+def against_xla():
+    """The cases in which a kernel has least to gain."""
+
+    def whole(backend, layer, x):
+        return with_backward(lambda layer, x: layer(x, backend=backend)[0])(layer, x, x)
+
+    def per_example(backend, layer, x):
+        return jax.vmap(partial(whole, backend, layer))(x)
+
+    def inference(backend, layer, x):
+        return layer(x, backend=backend)
+
+    sizes = (1, 32), (1, 128), (8, 64), (32, 128), (16, 400), (256, 64)
+    print_header("Speed-up of `auto` over `xla` at B, H", *(str(s)[1:-1] for s in sizes))
+    for name, steps, run in [
+        ("Per-example gradients, 50 steps", 50, per_example),
+        ("One step, with backward", 1, whole),
+        ("Two steps, with backward", 2, whole),
+        ("One step, forward", 1, inference),
+        ("Two steps, forward", 2, inference),
+    ]:
+        ratios = []
+        for batch, width in sizes:
+            given = nn.LSTM.init(KEY, width, width), normal(batch, steps, width)
+            seconds = in_turns({b: compiled(partial(run, b), *given).run for b in ("xla", "auto")})
+            ratios.append(f"{seconds['xla'] / seconds['auto']:.2f}x")
+        print_row(name, *ratios)
 
 
 def cells():
@@ -150,6 +216,6 @@ def long_sequence():
 
 if __name__ == "__main__":
     print_machine()
-    for table in sys.argv[1:] or ["settings", "cells", "long_sequence"]:
+    for table in sys.argv[1:] or ["settings", "costs", "cells", "against_xla", "long_sequence"]:
         globals()[table]()
         print()

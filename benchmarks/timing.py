@@ -27,7 +27,11 @@ def compiled(function, *args) -> Compiled:
 
 
 def in_turns(
-    contenders: dict[str, Callable], rounds=5, turn_seconds=0.04, warm_up=True
+    contenders: dict[str, Callable],
+    rounds=5,
+    turn_seconds=0.04,
+    warm_up=True,
+    average=statistics.median,
 ) -> dict[str, float]:
     """Each contender's seconds a call: the median of its turns' medians, after a warm-up."""
     turns = {name: [] for name in contenders}
@@ -40,7 +44,7 @@ def in_turns(
                 start = time.perf_counter()
                 jax.block_until_ready(run())
                 calls.append(time.perf_counter() - start)
-            turns[name].append(statistics.median(calls))
+            turns[name].append(average(calls))
             if "torch" in str(name).lower():
                 time.sleep(0.025)  # Its threads spin for a while, and would slow the next turn.
     return {name: statistics.median(times) for name, times in turns.items()}

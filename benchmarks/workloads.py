@@ -4,11 +4,13 @@ usage: python benchmarks/workloads.py [padding streaming ...]
 """
 
 import itertools
+import os
 import statistics
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from unittest import mock
 
 import flax.linen as linen
 import jax
@@ -16,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import torch
-from layers import measure
+from layers import CPU_SHAPES, measure
 from peers import KEY, normal, with_backward
 from settings import plain_scan
 from timing import compiled, in_turns, print_header, print_machine, print_row
@@ -120,15 +122,19 @@ def eager():
         report(f"An eager call at {steps}, {batch}, {width}", in_turns(contenders))
 
 
-def compile_seconds(name):
+def compile_seconds(name, layers, bidirectional):
     def direction():
         return linen.RNN(linen.OptimizedLSTMCell(128))
 
+    def layer():
+        return linen.Bidirectional(direction(), direction()) if bidirectional else direction()
+
     x = normal(16, 50, 128)
     if name == "nnlib":
-        apply, model = outputs, nn.LSTM.init(KEY, 128, 128, layers=4, bidirectional=True)
+        model = nn.LSTM.init(KEY, 128, 128, layers=layers, bidirectional=bidirectional)
+        apply = outputs
     else:
-        rival = linen.Sequential([linen.Bidirectional(direction(), direction()) for _ in range(4)])
+        rival = linen.Sequential([layer() for _ in range(layers)])
         apply, model = rival.apply, rival.init(KEY, x)
     gradient = jax.grad(lambda model, x: jnp.sum(apply(model, x) ** 2))
     return compiled(gradient, model, x).compile_seconds
@@ -136,10 +142,46 @@ def compile_seconds(name):
 
 def compiling():
     """Each time in a new process, because nnlib keeps its CPU kernels once they are compiled."""
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
-        times = {name: list(pool.map(compile_seconds, 3 * [name])) for name in ("nnlib", "Flax")}
-    seconds = {name: statistics.median(each) for name, each in times.items()}
-    report("Compiling a 4-layer bidirectional gradient", seconds)
+    for case, *settings in ("one layer", 1, False), ("4 bidirectional layers", 4, True):
+        with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+            seconds = {
+                name: statistics.median(
+                    pool.submit(compile_seconds, name, *settings).result() for _ in range(3)
+                )
+                for name in ("nnlib", "Flax")
+            }
+        report(f"Compiling a process's first gradient, {case}", seconds)
+
+
+def busy_cores():
+    """Beside twice as many spinning processes as cores, for every shape of `make bench`."""
+    pairs, ratios = {}, {}
+    for shape in CPU_SHAPES.split():
+        steps, batch, width = map(int, shape.split(","))
+        given = (
+            with_backward(outputs),
+            nn.LSTM.init(KEY, width, width),
+            *2 * [normal(batch, steps, width)],
+        )
+        pairs[shape] = {}
+        for cores in os.cpu_count(), 1:
+            jax.clear_caches()
+            with mock.patch.dict(os.environ, LOKY_MAX_CPU_COUNT=str(cores)):
+                program = jax.jit(given[0]).lower(*given[1:]).compile()
+            pairs[shape][cores == 1] = partial(program, *given[1:])
+    spin = [sys.executable, "-c", "while True: pass"]
+    busy = [subprocess.Popen(spin) for _ in range(2 * os.cpu_count())]
+    try:
+        for shape, pair in pairs.items():
+            # Means, since a median would hide the calls that lose their core.
+            seconds = in_turns(pair, turn_seconds=0.2, average=statistics.mean)
+            ratios[shape] = seconds[False] / seconds[True]
+    finally:
+        for process in busy:
+            process.kill()
+    worst, mean = max(ratios, key=ratios.get), statistics.geometric_mean(ratios.values())
+    summary = f"{mean:.2f} of one thread's time; at most {ratios[worst]:.2f}, at {worst}"
+    print_row("On busy cores, with backward", "", summary)
 
 
 def importing():
@@ -149,7 +191,7 @@ def importing():
 
 
 if __name__ == "__main__":
-    cases = padding, streaming, inference, episodes, thin, eager, compiling, importing
+    cases = padding, streaming, inference, episodes, thin, eager, compiling, busy_cores, importing
     print_machine()
     print_header("Case (an LSTM unless named; T, B, H)", "ms", "Time of the others, over nnlib's")
     for case in cases:

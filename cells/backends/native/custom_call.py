@@ -18,7 +18,7 @@ from cells.backends.native.team import Team
 from cells.backends.native.tuning import usable_cores
 from cells.backends.native.views import View
 
-MOST_CELLS = 1000  # Machine code cannot be unloaded. This many cells keep about 100 MB.
+MOST_CELLS = 1000  # Machine code cannot be unloaded. This many cells keep about 150 MB.
 
 _compiling = threading.Lock()  # XLA refuses a name that two threads both register.
 _registered: set[str] = set()

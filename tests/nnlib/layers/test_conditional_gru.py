@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,6 +90,12 @@ def test_second_derivatives_with_dot_attention_follow_the_paper():
         return jax.jit(lambda decoder: jax.jvp(gradient, (decoder,), (decoder,))[1])(decoder)
 
     assert_close(curvature(ours), curvature(by_the_paper), atol=2e-4)
+
+
+def test_forward_mode_follows_the_paper():
+    point = decoder_of(), X, STATE, MEMORY
+    actual, expected = (jax.jit(partial(jax.jvp, f))(point, point) for f in (ours, by_the_paper))
+    assert_close(actual, expected, atol=1e-4)
 
 
 def test_steps_and_single_sequences_equal_the_call():

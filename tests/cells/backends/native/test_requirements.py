@@ -108,11 +108,12 @@ x, weights = np.ones((2, 5, 3), "f"), nn.RNN.init(jax.random.key(0), 3, 4).weigh
 def megabytes_after(constants):
     for c in constants:
         cell = nn.Cell(lambda memory, gate: (memory * c + gate, gate), ("tanh",))
-        jax.jit(lambda f: f(x, backend="native"))(nn.Recurrent(weights=weights, cell=cell))
+        gradient = jax.jit(jax.grad(lambda f: f(x, backend="native")[0].sum()))
+        gradient(nn.Recurrent(weights=weights, cell=cell))
         jax.clear_caches()
     gc.collect()
     return int(open("/proc/self/statm").read().split()[1]) / 256
 before = megabytes_after(range(4))
 print((megabytes_after(range(4, 14)) - before) / 10)
 """
-    assert float(run_python("-c", script)) < 0.5
+    assert float(run_python("-c", script)) < 1
