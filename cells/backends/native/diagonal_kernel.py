@@ -27,7 +27,7 @@ from cells.backends.native.language import (
 )
 from cells.backends.native.team import Team
 from cells.backends.native.tuning import usable_cores
-from cells.backends.native.views import Buffer, View, first_lanes, splat, store_first_lanes
+from cells.backends.native.views import Buffer, View, splat, store_first_lanes
 from cells.linear.scans import Diagonal, Gradients, Result
 
 NUMBERS_A_THREAD = 1 << 16  # What a thread must have to do, to be worth waking.
@@ -149,7 +149,7 @@ def _rows(parts: list[View], row: Value, t: Value) -> list[View]:
 
 
 def _load(rows: list[View], unit: Value) -> Number:
-    return [row.vector(unit, only=first_lanes(row.shape[0] - unit)) for row in rows]
+    return [row.vector(unit, only=row.shape[0] - unit) for row in rows]
 
 
 def _store(rows: list[View], unit: Value, number: Number) -> None:

@@ -4,9 +4,15 @@ from functools import cache
 
 from llvmlite import binding
 
-FEATURES = binding.get_host_cpu_features()
-# Kernels work on vectors of two registers, so that six rows keep twelve multiply-adds in flight.
+from cells.backends.native.system import IS_X86
+
+# Every Arm processor gets the same code, which is the code that is tested.
+CPU = binding.get_host_cpu_name() if IS_X86 else "generic"
+FEATURES = binding.get_host_cpu_features() if IS_X86 else binding.FeatureMap()
+# A vector is two of x86's registers, or four of Arm's 32. Six rows of sums then fill three
+# quarters of AVX2's or Arm's registers, and keep at least twelve multiply-adds in flight.
 LANES = 32 if FEATURES.get("avx512f") else 16
+HAS_MASKED_MOVES = bool(FEATURES.get("avx"))
 
 
 def compile_function(text: str, name: str) -> int:
@@ -43,7 +49,7 @@ def _machine() -> binding.TargetMachine:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return binding.Target.from_default_triple().create_target_machine(
-        binding.get_host_cpu_name(), FEATURES.flatten(), opt=2, jit=True
+        CPU, FEATURES.flatten(), opt=2, jit=True
     )
 
 

@@ -4,24 +4,19 @@ LLVM ends the process if it cannot link a function, and XLA's structures are rea
 so all of this is checked before anything is compiled.
 """
 
-import ctypes
-import platform
-import sys
 from functools import cache
 
-from cells.backends.native import ffi_layout
+from cells.backends.native import ffi_layout, system
 
 OLDEST_LLVMLITE = 0, 45
-C_FUNCTIONS = "calloc", "cosf", "fmaf", "free", "madvise", "memcpy", "memset", "sinf", "usleep"
 
 
 @cache
 def unmet() -> str | None:
     """Why no kernel can run in this process, if none can."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        return "the CPU kernel needs Linux on x86-64"
-    library = ctypes.CDLL(None)
-    if missing := [name for name in C_FUNCTIONS if not hasattr(library, name)]:
+    if not (system.IS_X86 or system.IS_ARM):
+        return "the CPU kernel needs an x86-64 or a 64-bit Arm processor"
+    if missing := system.missing_functions():
         return f"the CPU kernel needs the C library's {', '.join(missing)}"
     return _unmet_by_llvmlite() or ffi_layout.mismatch()
 

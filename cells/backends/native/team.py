@@ -3,6 +3,9 @@
 Every thread runs the whole kernel. At a shared loop each takes its own share, whose weights then
 stay in its cache, and after that any share that no one has begun. So a thread waits only for work
 that is under way, never for a thread that has no core, and no result depends on who did what.
+
+Threads meet only at counters. Every change to one acquires and releases, and every look acquires,
+so what a share wrote is visible to whoever sees it done, on a weakly ordered processor too.
 """
 
 from collections.abc import Iterator
@@ -33,6 +36,7 @@ from cells.backends.native.language import (
     where,
     while_,
 )
+from cells.backends.native.system import GIVE_UP_THE_CORE, PAUSE, Call
 from cells.backends.native.views import View
 
 # Where the counters lie, in 64-bit words. Those that change often have cache lines of their own.
@@ -45,7 +49,6 @@ GOAL, COVERING = range(2)  # Each thread's own. COVERING is 1 while another thre
 # A look takes 20 to 50 ns.
 LOOKS_BEFORE_COVERING = 64  # Reading the others' claims would cost each of them a cache miss.
 LOOKS_BEFORE_SLEEPING = 4096
-SLEEP_MICROSECONDS = 20
 NO_SHARE = -1
 
 
@@ -127,14 +130,18 @@ def wait_for(counter: View, goal: Value) -> None:
     """A long wait means that the other thread has no core, and sleeping frees one for it."""
     _look(counter, goal, LOOKS_BEFORE_SLEEPING)
     with while_(lambda: _read(counter) < goal):
-        external("usleep", INT32, constant(SLEEP_MICROSECONDS, INT32))
+        _call(GIVE_UP_THE_CORE)
 
 
 def _look(counter: View, goal: Value, times: int) -> None:
     looks = Variable(0)
     with while_(lambda: (_read(counter) < goal) & (looks.value < times)):
-        external("llvm.x86.sse2.pause", VOID)
+        _call(PAUSE)
         looks.value += 1
+
+
+def _call(call: Call) -> None:
+    external(call.name, VOID, *(constant(number, INT32) for number in call.arguments))
 
 
 def _on_the_stack(like: View, words: Int) -> View:

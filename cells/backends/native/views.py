@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from llvmlite import ir
 
-from cells.backends.native.host import LANES
+from cells.backends.native.host import HAS_MASKED_MOVES, LANES
 from cells.backends.native.language import (
     BOOL,
     BYTE,
@@ -17,6 +17,8 @@ from cells.backends.native.language import (
     VOID,
     Int,
     Value,
+    Variable,
+    allocate,
     as_value,
     constant,
     emit,
@@ -82,12 +84,20 @@ class View:
         emit().store(vector.raw, self[index].address.raw, align=4)
 
     def vector(self, *indices: Int, only: Value | None = None, of: ir.Type = VECTOR) -> Value:
-        """The `LANES` floats that start there. Lanes outside `only` are zero, and not read."""
-        address = self[indices].address
-        if only is None:
-            return Value(emit().load(address.raw, typ=of, align=4))
-        name, alignment = f"llvm.masked.load.v{LANES}f32.p0", constant(4, INT32)
-        return external(name, VECTOR, address, alignment, only, constant(0, VECTOR))
+        """The `LANES` floats that start there. All but the first `only` are zero, and not read."""
+        start = self[indices]
+        if only is not None and HAS_MASKED_MOVES:
+            name, alignment = f"llvm.masked.load.v{LANES}f32.p0", constant(4, INT32)
+            operands = start.address, alignment, first_lanes(only), constant(0, VECTOR)
+            return external(name, VECTOR, *operands)
+        address = start.address
+        if only is not None:
+            whole, source = _spare_vector(), Variable(address)
+            with emit().if_then((only < LANES).raw, likely=False):
+                whole[()], source.value = constant(0, VECTOR), whole.address
+                copy(whole, replace(start, shape=(only,)))
+            address = source.value
+        return Value(emit().load(address.raw, typ=of, align=4))
 
     def is_true(self, *indices: Int) -> Value:
         """Any byte but 0 counts, since flags may come from another branch of a mapped `cond`."""
@@ -140,13 +150,20 @@ def store_first_lanes(count: Value, stores: Sequence[tuple[View, Value]]) -> Non
         for target, vector in stores:
             target[()] = vector
     with when(count < LANES):
-        name, alignment, only = (
-            f"llvm.masked.store.v{LANES}f32.p0",
-            constant(4, INT32),
-            first_lanes(count),
-        )
+        name, alignment = f"llvm.masked.store.v{LANES}f32.p0", constant(4, INT32)
+        only = first_lanes(count) if HAS_MASKED_MOVES else None
         for target, vector in stores:
-            external(name, VOID, vector, target.address, alignment, only)
+            if only is None:
+                whole = _spare_vector()
+                whole[()] = vector
+                copy(target, replace(whole, shape=(count,)))
+            else:
+                external(name, VOID, vector, target.address, alignment, only)
+
+
+def _spare_vector() -> View:
+    """Without masked moves, LLVM would branch for each lane. A copy by the stack is shorter."""
+    return View(Value(allocate(VECTOR)), (LANES,), (1,))
 
 
 def copy(target: View, source: View) -> None:

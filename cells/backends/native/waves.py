@@ -148,16 +148,16 @@ class _Entry:
 
         sums = {n: Variable(constant(0, VECTOR)) for n in loop.means}
         for unit in span(units.start, units.stop, LANES):
-            values, real = dict(self.uniform), first_lanes(size - unit)
+            values, left = dict(self.uniform), size - unit
             for n in needed:
                 if n not in values:
-                    values[n] = self._evaluate(n, rows, values, unit, real)
+                    values[n] = self._evaluate(n, rows, values, unit, left)
             for n, total in sums.items():
-                total.value += where(real, values[operations[n].operands[0]], 0)
+                total.value += where(first_lanes(left), values[operations[n].operands[0]], 0)
             for n in loop.stores:
                 stores[n].store(unit, values[n])
                 self.types[n] = values[n].type
-            _store(targets, [values[plan.results[i]] for i in loop.results], unit, size - unit)
+            _store(targets, [values[plan.results[i]] for i in loop.results], unit, left)
         for n, total in sums.items():
             count = Value(emit().sitofp(as_value(size).raw, FLOAT))
             self.uniform[n] = splat(sum_of_lanes(total.value) / count)
@@ -172,7 +172,7 @@ class _Entry:
         rows: Mapping[int, Row | Value],
         values: Mapping[int, Value],
         unit: Value,
-        real: Value | None,
+        left: Value | None,
     ) -> Value:
         name, operands, parameters, _ = self.slots.plan.program.operations[n]
         if isinstance(row := rows.get(n), Value):
@@ -184,7 +184,7 @@ class _Entry:
         row.prefetch(unit)
         if row.padded:
             return row.view.vector(unit, of=self.types.get(n, VECTOR))
-        return row.view.vector(unit, only=real)
+        return row.view.vector(unit, only=left)
 
 
 def _store(rows: Sequence[Row], vectors: Sequence[Value], unit: Value, count: Value) -> None:

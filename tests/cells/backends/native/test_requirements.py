@@ -18,7 +18,7 @@ from recurrent_oracle import assert_close, make, normal
 import nnlib as nn
 from cells.backends import native
 from cells.backends.job import Target
-from cells.backends.native import custom_call, ffi_layout, requirements
+from cells.backends.native import custom_call, ffi_layout, requirements, system
 from cells.backends.timeline import Timeline
 
 pytestmark = pytest.mark.cpu_kernel
@@ -56,7 +56,7 @@ def refuse_execution():
         (lambda patch, folder: patch.setattr(ffi_layout, "header", lambda: folder / "no"), "FFI"),
         (lambda patch, _: patch.setattr(llvmlite, "__version__", "0.44.0"), "0.45 or later"),
         (lambda patch, _: patch.setitem(sys.modules, "llvmlite.binding", None), "did not load"),
-        (lambda patch, _: patch.setattr(requirements, "C_FUNCTIONS", ["absent"]), "C library's"),
+        (lambda patch, _: patch.setattr(system, "C_FUNCTIONS", ["absent"]), "C library's"),
         (
             lambda p, _: p.setattr("llvmlite.binding.check_jit_execution", refuse_execution),
             "execute",
