@@ -24,6 +24,7 @@ from cells.checks import (
 from cells.equations import with_peepholes
 from cells.masking import steps_that_carry_state
 from cells.precision import wide_dtype
+from cells.quantized import for_inference, holds_quantized
 from cells.transforms.passes import Pass
 from cells.transforms.primitive import bind
 from cells.transforms.sharding import batch_parallel, likely_target, vary_together
@@ -146,8 +147,11 @@ def _run(job: Job, backend: str, remat: bool) -> Result:
 
 def _widened(job: Job) -> Job:
     wide = wide_dtype(job.x, *jax.tree.leaves(job.state))
-    weights, state = jax.tree.map(lambda a: a.astype(wide), (job.weights, job.state))
-    return replace(job, weights=weights, state=state)
+    weights, state = jax.tree.map(
+        lambda a: a if a.dtype == jnp.int8 else a.astype(wide), (job.weights, job.state)
+    )
+    job = replace(job, weights=weights, state=state)
+    return for_inference(job) if holds_quantized(weights) else job
 
 
 def _with_noise(

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, PyTree
 
 from cells.cell import Cell, Memory
 from cells.checks import Unmet, as_floating, check_shape, describe
+from cells.quantized import is_quantized
 
 State = tuple[Float[Array, "B P"], Memory]
 
@@ -71,7 +72,9 @@ def check_weights(cell: Cell, weights: RecurrentWeights, input_size: int) -> Non
     sizes = Sizes.of(cell, weights)._replace(input=input_size)
     for name, shape in weight_shapes(cell, sizes).items():
         if (array := getattr(weights, name)) is not None:
-            check_shape(f"weights.{name}", as_floating(name, array), shape)
+            check_shape(
+                f"weights.{name}", array if is_quantized(array) else as_floating(name, array), shape
+            )
     h, *memories = weights.initial if isinstance(weights.initial, tuple) else [weights.initial] * 2
     for name, tree, size in (
         ("initial", h, sizes.h),

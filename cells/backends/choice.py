@@ -23,6 +23,7 @@ from jaxtyping import Array
 from cells.backends import hopper, native, parallel, records, reference, xla
 from cells.backends.job import Gradients, Job, Result, Saved, Target, Wanted
 from cells.checks import Unmet
+from cells.quantized import dequantized
 
 BACKENDS: dict[str, ModuleType] = {
     "reference": reference,
@@ -61,10 +62,12 @@ class Passes(NamedTuple):
 def passes(name: str, target: Target) -> Passes:
     """A back end's two passes, tuned for `target`."""
     module = BACKENDS[name]
-    return Passes(
-        lambda job, save: module.forward(job, module.tune(job, target), save),
-        lambda job, *rest: module.backward(job, module.tune(job, target), *rest),
-    )
+
+    def forward(job: Job, save: bool) -> tuple[Result, Saved | None]:
+        job = job if module is native else dequantized(job)  # No other multiplies integers.
+        return module.forward(job, module.tune(job, target), save)
+
+    return Passes(forward, lambda job, *rest: module.backward(job, module.tune(job, target), *rest))
 
 
 def check_backend(requested: str) -> None:

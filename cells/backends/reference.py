@@ -17,6 +17,7 @@ from cells.backends.products import PROJECTION, Product, multipliers
 from cells.cell import Memory, by_gate
 from cells.masking import select, zero_unless
 from cells.precision import matmul, with_operand_dtype
+from cells.quantized import dequantized
 from cells.step import Conditions, Stages, early_bias
 from cells.weights import State
 
@@ -53,7 +54,8 @@ def backward(
 
 
 def _keeping(keep: Callable[[Activations], PyTree], job: Job) -> tuple[PyTree, State]:
-    kept, state = with_operand_dtype(partial(_scan, keep), job.x.dtype, job.in_running_order())
+    running = dequantized(job).in_running_order()
+    kept, state = with_operand_dtype(partial(_scan, keep), job.x.dtype, running)
     return zero_unless(job.live, jax.tree.map(job.time.from_running_order, kept)), state
 
 

@@ -10,6 +10,8 @@ from nnlib.layers.linear import Linear
 from nnlib.layers.linear_functions import linear_attention, linear_recurrence
 from nnlib.layers.lru import LRU
 from nnlib.layers.matrix_memories import MLSTM, GatedDeltaNet, MLSTMState
+from nnlib.layers.output_loss import linear_cross_entropy
+from nnlib.layers.quantizing import quantize
 from nnlib.layers.recurrent import GRU, LSTM, RNN, LSTMState, Recurrent
 from nnlib.layers.scanning import scan
 from nnlib.layers.slstm import SLSTM, SLSTMState
@@ -38,6 +40,8 @@ __all__ = [
     "SLSTMState",
     "Source",
     "linear_attention",
+    "linear_cross_entropy",
     "linear_recurrence",
+    "quantize",
     "scan",
 ]

@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from cells.checks import Unmet, as_floating, check_count, describe, outline
 from cells.precision import wide_dtype
+from cells.quantized import is_quantized
 
 Initializer = Callable[[PRNGKeyArray, tuple[int, ...], Any], Array]
 
@@ -40,7 +41,8 @@ class Layer:
         return super().__new__(cls)
 
     def __repr__(self) -> str:
-        count = sum(math.prod(getattr(leaf, "shape", ())) for leaf in jax.tree.leaves(self))
+        leaves = jax.tree.leaves(self, is_quantized)
+        count = sum(math.prod(getattr(leaf, "shape", ())) for leaf in leaves)
         return f"{type(self).__name__}({', '.join(self._summary())}; {count:,} parameters)"
 
     def _summary(self) -> list[str]:

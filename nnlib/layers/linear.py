@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from cells.checks import naming_errors
 from cells.precision import for_platform, matmul, operand_dtype
+from cells.quantized import dequantized, for_inference, holds_quantized
 from cells.transforms.sharding import is_partitioned
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, check_single, draw, uniform
 
@@ -67,4 +68,6 @@ def _affine(layer: Linear, x: Array) -> Array:
             return lax.optimization_barrier(total).reshape(*x.shape[:-1], total.shape[-1])
         return total
 
+    if holds_quantized(layer):
+        layer, x = for_inference((dequantized(layer), x))
     return for_platform(apply, layer, x)

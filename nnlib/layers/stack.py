@@ -26,6 +26,7 @@ from cells.checks import (
 )
 from cells.masking import zero_unless
 from cells.precision import wide_dtype
+from cells.quantized import Quantized, holds_quantized, is_quantized
 from cells.recur import backend_for
 from cells.weights import Sizes, State, initial_state
 from nnlib.layers.initial_weights import Recipe
@@ -206,7 +207,12 @@ class Stack(Layer):
         extras = [f"{name}={outline(tree)}" for name, tree in optional if tree is not None]
         extras += [f"heads={self.heads}"] * (self.heads > 1) + ["bias=False"] * (first.bias is None)
         sizes = [f"{self.input_size} → {self.hidden_size}", f"layers={self.layers}"]
-        return [*sizes, *settings, *extras, str(first.input.dtype)]
+        return [
+            *sizes,
+            *settings,
+            *extras,
+            "int8" if is_quantized(first.input) else str(first.input.dtype),
+        ]
 
     @classmethod
     def _init(
@@ -385,6 +391,8 @@ def _unwrapped(weights: RecurrentWeights) -> RecurrentWeights:
             return {name: unwrap(each) for name, each in tree.items()}
         if isinstance(tree, tuple):
             return tuple(map(unwrap, tree))
+        if isinstance(tree, Quantized):
+            return Quantized(jnp.asarray(tree.values), jnp.asarray(tree.scale), tree.rows)
         return None if tree is None else jnp.asarray(tree)
 
     return RecurrentWeights(*unwrap(weights))
@@ -401,10 +409,11 @@ def _step(layer: Stack, x: Array, state: Any, mask: Any, reset: Any, key: Any) -
             check_shape(flag_name, flag, x.shape[:-1])
     axis = layer._time_axis % x.ndim
     x, mask, reset = jax.tree.map(lambda a: jnp.expand_dims(a, axis), (x, mask, reset))
-    # One step has nothing to hoist out of a loop.
     varies = key is not None and layer.recurrent_dropout and (layer.zoneout or layer.dropout)
     clock = _fingerprint(x, state, mask) if varies else None
-    output, state = _run(layer, x, state, None, mask, reset, key, "reference", clock)
+    # One step has nothing to hoist out of a loop, but only the kernel multiplies integers.
+    backend = "auto" if holds_quantized(layer) else "reference"
+    output, state = _run(layer, x, state, None, mask, reset, key, backend, clock)
     return output.squeeze(axis), state
 
 

@@ -106,6 +106,10 @@ CALLS = {
     "RNN": recurrent(make("rnn", remat=True)),
     "Recurrent": lambda x: make("slstm")(x, mask=flags(x)),
     "Linear": lambda x: built(nn.Linear, 3, 4)(half(x)),
+    "linear_cross_entropy": lambda x: nn.linear_cross_entropy(
+        built(nn.Linear, 3, 4), half(x), flags(x), mask=flags(x)
+    ),
+    "quantize": lambda x: nn.quantize(make("gru"))(jax.lax.stop_gradient(x), mask=flags(x)),
     "Embedding": lambda x: nn.Embedding(table=x[0], padding_id=0)(flags(x)),
     "Attention": lambda x: built(nn.Attention, 3, 3)(half(x), half(x), lengths=lengths(x)),
     "Attention dot": lambda x: built(nn.Attention, 3, 3, kind="dot")(x[:, 0], x),

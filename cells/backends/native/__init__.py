@@ -10,6 +10,7 @@ from cells.backends.job import Gradients, Job, Result, Saved, Target, Wanted
 from cells.backends.native import requirements
 from cells.backends.native.tuning import Tuning
 from cells.backends.native.tuning import tune as tune
+from cells.quantized import holds_quantized
 
 UNITS_PER_STEP = 16  # With more units than this for each step of the batch, packing is not repaid.
 
@@ -50,6 +51,6 @@ def unsupported_reason(job: Job, target: Target) -> str | None:
 
 
 def why_not_auto(job: Job, target: Target) -> str | None:
-    if UNITS_PER_STEP * job.steps * job.batch < job.width:
+    if UNITS_PER_STEP * job.steps * job.batch < job.width and not holds_quantized(job):
         return "so few steps would not repay packing the weights"
     return None

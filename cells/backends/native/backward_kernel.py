@@ -20,7 +20,8 @@ from cells.backends.native.language import (
     when,
     where,
 )
-from cells.backends.native.products import as_panels, multiply, pack_transpose
+from cells.backends.native.narrow_products import multiply_outer_pairs, pack_transposed_pairs
+from cells.backends.native.products import as_panels, general, multiply, pack_transpose
 from cells.backends.native.schedule import Schedule, fill
 from cells.backends.native.steps import NARROW, WIDE
 from cells.backends.native.team import Solo, Team
@@ -80,12 +81,13 @@ class Backward(NamedTuple):
     def _pack(self, variant: Variant, team: Team, name: str) -> None:
         matrix, packed = self.space.matrices[name], as_panels(self.space.packed[name])
         rows = as_value(matrix.shape[0])
+        copy_transposed = pack_transposed_pairs if variant.numbers == "bfloat16" else pack_transpose
         for share in team.shares(self.space.size(NARROW) if name == "recurrent" else rows, LANES):
             for part, columns in self.space.blocks(variant, name, share, transposed=True):
                 head = as_value(part.start) // rows * rows
                 for gate in span(0, matrix.shape[1]):
                     source = matrix[part.start - head : part.stop - head, gate, columns]
-                    pack_transpose(packed[gate, :, part], source)
+                    copy_transposed(packed[gate, :, part], source)
 
     def _places(self, variant: Variant, wave: Schedule, n: Value) -> PyTree:
         t, row, place = wave.step(n), wave.row(n), wave.place(n)
@@ -123,10 +125,9 @@ class Backward(NamedTuple):
         self, variant: Variant, name: str, total: View, d_results: dict[int, View], columns: slice
     ) -> None:
         """Some columns of the sum, over a matrix's gates, of `d_result @ matrix.T`."""
-        transposes = as_panels(self.space.packed[name])
         for part, read in self.space.blocks(variant, name, columns, transposed=True):
             for n, (gate, d) in enumerate(d_results.items()):
-                multiply(total[:, part], d[:, read], transposes[gate, :, part], add=n > 0)
+                self.space.times(variant, name, gate, total, d[:, read], part, add=n > 0)
 
     def _weight_gradients(
         self, variant: Variant, threads: Solo, group: Value, xs: View, d: PyTree, add: Value
@@ -146,8 +147,11 @@ class Backward(NamedTuple):
                 columns = slice(share.start, at_most(as_value(share.stop), d_weight.shape[3]))
                 for part, read in self.space.blocks(variant, name, columns):
                     for n, (rows, d_result) in enumerate(pairs[name]):
-                        target = d_weight[group, :, n, part]
-                        multiply(target, rows[:, read].T, d_result[:, part], add=add)
+                        c, a, b = d_weight[group, :, n, part], rows[:, read], d_result[:, part]
+                        if variant.numbers == "bfloat16" and name != "vectors":
+                            multiply_outer_pairs(*map(general, (c, a, b)), add)
+                        else:
+                            multiply(c, a.T, b, add=add)
 
     def _input_gradients(
         self, variant: Variant, threads: Solo, d_xs: View, d: StepGradients, schedule: Schedule

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from jaxtyping import PyTree
 
 from cells.backends.native.host import LANES
-from cells.backends.native.language import Value, pieces, span, when
-from cells.backends.native.products import as_panels, multiply, pack
+from cells.backends.native.language import Value, pieces, span, when, where
+from cells.backends.native.narrow_products import pack_pairs
+from cells.backends.native.products import as_panels, pack
 from cells.backends.native.schedule import Schedule, fill
 from cells.backends.native.steps import WIDE
 from cells.backends.native.team import Team
@@ -32,23 +33,21 @@ class Forward(NamedTuple):
             fill(space.schedule, self.state.shape[0])
         clear_dead(team, self.outputs, space.schedule.live)
         self._clear_dead_saved(team)
-        for name, matrix in space.matrices.items():
-            for columns in team.shares(matrix.shape[2], LANES):
+        for name, packed in space.packed.items():
+            matrix, copy = space.words(name), pack_pairs if variant.numbers == "bfloat16" else pack
+            for columns in team.shares(where(packed.shape[0] > 0, matrix.shape[2], 0), LANES):
                 for gate in span(0, matrix.shape[1]):
-                    pack(as_panels(space.packed[name])[gate, :, columns], matrix[:, gate, columns])
+                    copy(as_panels(packed)[gate, :, columns], matrix[:, gate, columns])
 
         for group in across.each(groups):
             for entries in pieces(*space.schedule.of_group(group), chunk):
                 schedule, count = space.schedule.part(entries), entries.stop - entries.start
                 slots = space.slots(variant.plan, group, count)
-                xs, w = (
-                    space.xs[group, :count, : space.x.shape[1]],
-                    as_panels(space.packed["input"]),
-                )
+                xs = space.xs[group, :count, : space.x.shape[1]]
                 gather(within, xs, space.x, schedule)
                 for units in within.shares(space.size(WIDE), LANES):
                     for n, xw in enumerate(variant.plan.map_kept(slots.of)):
-                        multiply(xw[:, units], xs, w[n, :, units], add=False)
+                        space.times(variant, "input", n, xw, xs, units, add=False)
                 for wave in schedule.waves():
                     places = partial(self._places, variant, schedule.part(wave))
                     run_wave(within, slots.part(wave), places, partial(self._product, variant))
@@ -89,6 +88,5 @@ class Forward(NamedTuple):
         columns: slice,
     ) -> None:
         (_, name, (gate,)), (rows, *added_to) = operation.parameters, sources
-        matrix = as_panels(self.space.packed[name])[gate]
         for part, read in self.space.blocks(variant, name, columns):
-            multiply(target[:, part], rows[:, read], matrix[:, part], add=bool(added_to))
+            self.space.times(variant, name, gate, target, rows[:, read], part, add=bool(added_to))

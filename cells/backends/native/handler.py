@@ -50,7 +50,7 @@ DATA, RANK, SIZES = (offset("Buffer", field) for field in ("data", "rank", "dims
 WORK, FRAME, MEMBERS, BY_MEMBERS, JOINED, LEFT, HOLDERS, TEAM = *range(7), LINE
 CLOSED = 1 << 32  # Added to JOINED when the work is done.
 
-ELEMENTS = {"float32": FLOAT, "int32": INT32, "bool": BYTE}
+ELEMENTS = {"float32": FLOAT, "int32": INT32, "bool": BYTE, "int8": BYTE}
 HUGE_PAGE = 2 << 20
 
 EmitKernel = Callable[[Team, list[View]], None]

@@ -68,6 +68,7 @@ class Value:
     __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swap=True)
     __floordiv__ = _arithmetic("sdiv")  # Only ever of numbers that are not negative.
     __and__, __or__ = _arithmetic("and_"), _arithmetic("or_")
+    __xor__ = _arithmetic("xor")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ["<", "<=", ">", ">="])
     __eq__: Any = _comparison("==")

@@ -18,16 +18,22 @@ from cells.backends.native.schedule import Schedule
 from cells.backends.native.steps import Steps
 from cells.backends.native.tuning import Tuning
 from cells.backends.native.workspace import Variant, Workspace
+from cells.quantized import dequantized, is_quantized
 from cells.step import early_bias
 from cells.weights import RecurrentWeights, State
 
 
 def forward(job: Job, tuning: Tuning, save: bool) -> tuple[Result, Saved | None]:
-    job, (memories, memory_tree) = _with_aligned_heads(job), jax.tree.flatten(job.state[1])
+    job = job if tuning.numbers == "int8" else _with_aligned_heads(dequantized(job))
     variant, matrices = _variant(job, tuning, "forward"), _matrices(job)
-    packed = {
-        name: _floats(m.shape[1], _padded(m.shape[2]), len(m)) for name, m in matrices.items()
-    }
+    memories, memory_tree = jax.tree.flatten(job.state[1])
+
+    def room_for(matrix: Array) -> jax.ShapeDtypeStruct:
+        rows, gates, columns = matrix.shape[:3]
+        packs = tuning.packs or tuning.numbers == "bfloat16" or columns % LANES != 0
+        return _floats(packs * gates, _padded(columns), _words(rows, tuning))
+
+    packed = {name: room_for(matrix) for name, matrix in matrices.items()}
     leading = save * job.steps, job.batch
     arrays = Forward(
         _workspace(job, tuning, variant.plan, matrices, packed),
@@ -51,7 +57,7 @@ def backward(
     def room_for_transpose(name: str) -> jax.ShapeDtypeStruct:
         rows, gates, columns = matrices[name].shape
         heads, is_used = job.sizes.heads if name == "recurrent" else 1, name != "input" or wanted.x
-        return _floats(is_used * gates, _padded(rows * heads), columns // heads)
+        return _floats(is_used * gates, _padded(rows * heads), _words(columns // heads, tuning))
 
     shapes = {name: matrix.shape for name, matrix in matrices.items()}
     shapes["vectors"] = 1, variant.vectors, _widest(job)
@@ -118,15 +124,22 @@ def _is_own_block(job: Job, joined: int) -> Array:
 def _variant(job: Job, tuning: Tuning, direction: str) -> Variant:
     steps, vectors = Steps.of(job), len(job.cell.gates) + len(jax.tree.leaves(job.vectors))
     plan = Plan(getattr(steps, direction), replaced=len(jax.tree.leaves(job.state)))
-    return Variant(job.cell, steps, plan, vectors, tuning.by_columns, job.sizes.heads > 1)
+    return Variant(
+        job.cell, steps, plan, vectors, tuning.by_columns, job.sizes.heads > 1, tuning.numbers
+    )
 
 
 def _matrices(job: Job) -> dict[str, Array]:
     columns = {"input": job.width, "recurrent": job.width, "projection": job.sizes.h}
     found = {name: getattr(job.weights, name) for name in columns}
-    return {
-        name: m.reshape(len(m), -1, columns[name]) for name, m in found.items() if m is not None
+    arrays = {
+        name: m.values if is_quantized(m) else m for name, m in found.items() if m is not None
     }
+    return {name: m.reshape(len(m), -1, columns[name], *m.shape[2:]) for name, m in arrays.items()}
+
+
+def _words(depth: int, tuning: Tuning) -> int:
+    return -(-depth // 2) if tuning.numbers == "bfloat16" else depth
 
 
 def _workspace(
@@ -151,6 +164,11 @@ def _workspace(
         h_scale=_pad(job.scaled(jnp.ones_like(job.state[0])), padded),
         vectors=jnp.concatenate([_pad(rows, padded) for rows in vectors]),
         matrices=matrices,
+        scales={
+            name: _pad(getattr(job.weights, name).scale.reshape(matrix.shape[1:3]), padded)
+            for name, matrix in matrices.items()
+            if tuning.numbers == "int8"
+        },
         packed=packed,
         xs=_spread_rows(groups, chunk, _padded(job.x.shape[2])),
         kept=_spread_rows(groups, chunk, len(plan.kept) * padded),

@@ -7,6 +7,7 @@ so that each panel is contiguous. XLA would pack them again at every step.
 from dataclasses import replace
 from functools import partial
 
+from cells.backends.native import words
 from cells.backends.native.host import LANES
 from cells.backends.native.language import (
     BOOL,
@@ -47,36 +48,43 @@ def pack(target: View, source: View) -> None:
                 for k in each(ks):
                     target[k, panel.start] = source.vector(k, panel.start)
             with when(~whole):
-                _fill_panel(target[ks, panel], source[ks, panel])
+                fill_panel(target[ks, panel], source[ks, panel])
 
 
 @routine
 def pack_transpose(target: View, source: View) -> None:
     for panel in pieces(0, source.shape[0], LANES):
         for ks in pieces(0, source.shape[1], 64):
-            _fill_panel(target[ks, panel], source[panel, ks].T)
+            fill_panel(target[ks, panel], source[panel, ks].T)
 
 
-def _fill_panel(panel: View, source: View) -> None:
+def fill_panel(panel: View, source: View) -> None:
     lanes = replace(panel, strides=(LANES, 1))
     for lane in span(0, source.shape[1]):
         for k in span(0, source.shape[0]):
             lanes[k, lane] = source.item(k, lane)
 
 
-def multiply(c: View, a: View, b: View, *, add: Value | bool) -> None:
-    """`c = a @ b`, or with `add`, `c += a @ b`. `b` and `c` have room for whole panels."""
+def multiply(c: View, a: View, b: View, *, add: Value | bool, numbers: str = "float32") -> None:
+    """`c = a @ b`, or with `add`, `c += a @ b`. `b` and `c` have room for whole panels.
 
-    def general(x: View) -> View:
-        """With no size or stride known in advance, one routine serves every product."""
-        return View(x.address, tuple(map(as_value, x.shape)), tuple(map(as_value, x.strides)))
-
+    The entries of `a` and `b` are words, which hold such `numbers`.
+    """
     rows = replace(general(c), strides=(as_value(c.strides[0]), 1))
-    _multiply(rows, general(a), general(b), add if isinstance(add, Value) else constant(add, BOOL))
+    _multiply(numbers, rows, general(a), general(b), as_flag(add))
+
+
+def general(x: View) -> View:
+    """With no size or stride known in advance, one routine serves every product."""
+    return View(x.address, tuple(map(as_value, x.shape)), tuple(map(as_value, x.strides)))
+
+
+def as_flag(flag: Value | bool) -> Value:
+    return flag if isinstance(flag, Value) else constant(flag, BOOL)
 
 
 @partial(routine, shared=True)
-def _multiply(c: View, a: View, b: View, add: Value) -> None:
+def _multiply(numbers: str, c: View, a: View, b: View, add: Value) -> None:
     rows, depth = a.shape
     for columns in pieces(0, c.shape[1], BLOCK_COLUMNS):
         for first in span(0, at_least(as_value(depth), 1), BLOCK_DEPTH):
@@ -85,21 +93,21 @@ def _multiply(c: View, a: View, b: View, add: Value) -> None:
                 operands = c[strip, columns], a[strip, ks], b[ks, columns], add | (first > 0)
                 for count in range(STRIP_ROWS, 0, -1):
                     with when(strip.stop - strip.start == count):
-                        _strip(count, *operands)
+                        _strip(numbers, count, *operands)
 
 
 @routine
-def _strip(rows: int, c: View, a: View, b: View, add: Value) -> None:
+def _strip(numbers: str, rows: int, c: View, a: View, b: View, add: Value) -> None:
     """A sum waits for its own last multiply-add, so few rows take several panels at once."""
     column = Variable(0)
     for panels in {1: (4, 2, 1), 2: (2, 1)}.get(rows, (1,)):
         before_last_panel = as_value(c.shape[1]) - (panels - 1) * LANES
         with while_(lambda: column.value < before_last_panel):
-            _tile(rows, panels, c[:, column.value :], a, b[:, column.value :], add)
+            _tile(numbers, rows, panels, c[:, column.value :], a, b[:, column.value :], add)
             column.value += panels * LANES
 
 
-def _tile(rows: int, panels: int, c: View, a: View, b: View, add: Value) -> None:
+def _tile(numbers: str, rows: int, panels: int, c: View, a: View, b: View, add: Value) -> None:
     """Sum in registers. Prefetches stay near memory in use: one of an unmapped page is slow."""
     places = [(row, panel * LANES) for row in range(rows) for panel in range(panels)]
     sums = {place: Variable(constant(0, VECTOR)) for place in places}
@@ -111,9 +119,10 @@ def _tile(rows: int, panels: int, c: View, a: View, b: View, add: Value) -> None
         if rows > 2:  # Fewer rows have no loads to spare.
             b.prefetch(k + ahead)
         for (row, column), total in sums.items():
-            total.value += splat(a.item(row, k)) * b.vector(k, column)
+            factors = splat(a.item(row, k)), b.vector(k, column)
+            total.value = words.multiply_add(numbers, total.value, *factors)
     with when(add):
         for place, total in sums.items():
-            total.value += c.vector(*place)
+            total.value = words.add(numbers, total.value, c.vector(*place))
     for place, total in sums.items():
         c[place] = total.value

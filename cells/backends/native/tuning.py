@@ -3,9 +3,14 @@
 import math
 from dataclasses import dataclass
 
+import jax.numpy as jnp
+
 from cells.backends.job import Job, Target
+from cells.quantized import is_quantized
 
 CHUNK_ROWS = 192
+ROWS_TO_REPAY_PACKING = 8
+NARROWEST_FOR_BFLOAT16 = 128  # Below this, rounding the operands costs more than it saves.
 SMALL_WEIGHTS = 1 << 17  # This many floats fit in a core's own cache.
 
 # Costs, in the time of a multiply-add.
@@ -22,11 +27,15 @@ class Tuning:
         groups: How many parts of the batch run without waiting for each other. Each has its own
             copy of the weights' gradients. With one, threads share the columns of each product.
         chunk: How many live steps share one input projection and one product for each gradient.
+        numbers: What the products' operands are rounded to: "float32", "bfloat16" or "int8".
+        packs: Whether the forward pass repays packing the weights, where it could do without.
     """
 
     threads: int
     groups: int
     chunk: int
+    numbers: str = "float32"
+    packs: bool = True
 
     @property
     def by_columns(self) -> bool:
@@ -50,8 +59,28 @@ def tune(job: Job, target: Target) -> Tuning:
     steps_a_copy = min(width, 64) if weights <= SMALL_WEIGHTS else width
     by_rows = max(1, min(threads, batch, count // steps_a_copy))
     by_columns = min(threads, width // 16, math.isqrt(step_cost // WAITING_COST))
-    chunk = min(count, CHUNK_ROWS)
+    numbers = _numbers(job)
+    # A gradient's sum of pairs is half as long, and its result is as costly to read and write.
+    chunk = min(count, CHUNK_ROWS * (2 if numbers == "bfloat16" else 1))
+    rest = chunk, numbers, count >= ROWS_TO_REPAY_PACKING
     # Wide weights outgrow a core's cache, and by columns each core reads only its share of them.
     if by_columns > by_rows or (by_columns == by_rows and width > 256):
-        return Tuning(by_columns, 1, chunk)
-    return Tuning(by_rows, by_rows, chunk)
+        return Tuning(by_columns, 1, *rest)
+    return Tuning(by_rows, by_rows, *rest)
+
+
+def _numbers(job: Job) -> str:
+    from cells.backends.native.host import FEATURES
+
+    matrices = [
+        m
+        for m in (job.weights.input, job.weights.recurrent, job.weights.projection)
+        if m is not None
+    ]
+    if all(map(is_quantized, matrices)) and job.sizes.heads == 1:
+        return "int8"
+    is_large = (
+        job.width >= NARROWEST_FOR_BFLOAT16 and job.steps * job.batch >= ROWS_TO_REPAY_PACKING
+    )
+    has_products = job.x.dtype == jnp.bfloat16 and FEATURES.get("avx512bf16")
+    return "bfloat16" if has_products and is_large else "float32"

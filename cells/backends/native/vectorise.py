@@ -45,7 +45,7 @@ RULES: dict[str, Callable[..., Value]] = {
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
-    "xor": lambda x, y: Value(emit().xor(x.raw, y.raw)),
+    "xor": operator.xor,
     "shift_right_logical": lambda x, y: Value(emit().lshr(x.raw, y.raw)),
     "from_integer": lambda x: Value(emit().sitofp(x.raw, VECTOR)),
     "abs": partial(elementary.intrinsic, "fabs"),

@@ -1,6 +1,6 @@
 """Arrays inside a kernel, which are indexed and sliced as NumPy's are. Nothing is checked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -133,14 +133,20 @@ def splat_integer(x: Value) -> Value:
     return splat(Value(emit().trunc(x.raw, INT32)))
 
 
-def sum_of_lanes(x: Value) -> Value:
+def bitcast(x: Value, to: ir.Type) -> Value:
+    return Value(emit().bitcast(x.raw, to))
+
+
+def lanes_of(x: Value, y: Value, lanes: Sequence[int]) -> Value:
+    """A vector of some lanes of `x`, and of `y`, whose lanes are numbered after those."""
+    numbers = ir.Constant(ir.VectorType(INT32, len(lanes)), list(lanes))
+    return Value(emit().shuffle_vector(x.raw, y.raw, numbers))
+
+
+def reduce_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     """Pairwise, in a fixed order."""
     for half in (LANES >> n for n in range(1, LANES.bit_length())):
-        lanes = [
-            ir.Constant(ir.VectorType(INT32, half), list(range(n, n + half))) for n in (0, half)
-        ]
-        low, high = (Value(emit().shuffle_vector(x.raw, x.raw, each)) for each in lanes)
-        x = low + high
+        x = combine(lanes_of(x, x, range(half)), lanes_of(x, x, range(half, 2 * half)))
     return Value(emit().extract_element(x.raw, ir.Constant(INT32, 0)))
 
 

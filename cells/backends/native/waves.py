@@ -31,10 +31,10 @@ from cells.backends.native.views import (
     View,
     first_lanes,
     lane_numbers,
+    reduce_lanes,
     splat,
     splat_integer,
     store_first_lanes,
-    sum_of_lanes,
 )
 
 
@@ -160,7 +160,7 @@ class _Entry:
             _store(targets, [values[plan.results[i]] for i in loop.results], unit, left)
         for n, total in sums.items():
             count = Value(emit().sitofp(as_value(size).raw, FLOAT))
-            self.uniform[n] = splat(sum_of_lanes(total.value) / count)
+            self.uniform[n] = splat(reduce_lanes(Value.__add__, total.value) / count)
             stores[n].store(0, self.uniform[n])
 
     def _row(self, n: int, loop: Loop) -> Row | Value:

@@ -5,10 +5,25 @@ vectors. No padded unit is ever read into a real one.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
-from cells.backends.native.language import Int, Value, as_value, at_least, at_most, span, when
+import jax
+
+from cells.backends.native.language import (
+    FLOAT,
+    Int,
+    Value,
+    as_value,
+    at_least,
+    at_most,
+    span,
+    when,
+    where,
+)
+from cells.backends.native.narrow_products import multiply_bytes, multiply_packed_pairs
 from cells.backends.native.plan import Plan
+from cells.backends.native.products import as_flag, as_panels, general, multiply
 from cells.backends.native.schedule import Schedule
 from cells.backends.native.steps import NARROW, WIDE, Steps
 from cells.backends.native.team import Solo, Team
@@ -26,11 +41,12 @@ class Variant(NamedTuple):
     vectors: int
     by_columns: bool
     has_heads: bool
+    numbers: str  # What the products' operands are rounded to: "float32", "bfloat16" or "int8".
 
     @property
     def identity(self) -> tuple[object, ...]:
         """Its repr is equal, in any process, only for variants whose code is."""
-        return self.cell.inputs, self.cell.recurrent, self.steps, self.by_columns, self.has_heads
+        return self.cell.inputs, self.cell.recurrent, self.steps, *self[-3:]
 
     def divide(self, team: Team) -> tuple[Solo, Solo]:
         """The threads that share the batch's groups, and those that share the work in a group."""
@@ -45,7 +61,8 @@ class Workspace(NamedTuple):
     h_scale: Buffer  # [B, W]
     vectors: Buffer  # [count, W]: each gate's early bias, and then the `Vectors`.
     matrices: dict[str, Buffer]  # [rows, gates, columns], by their names in `RecurrentWeights`.
-    packed: dict[str, Buffer]
+    scales: dict[str, Buffer]  # [gates, W], of matrices [rows / 4, gates, columns, 4] of int8.
+    packed: dict[str, Buffer]  # Empty for a matrix that is used where it lies.
     xs: Buffer  # [groups, chunk, D or more]: a chunk's inputs, in the schedule's order.
     kept: Buffer  # [groups, chunk, size]: room for the `Slots` that last for a chunk,
     temporary: Buffer  # and [groups, rows, size] for the others.
@@ -67,6 +84,26 @@ class Workspace(NamedTuple):
         if (seeds := self.zoneout_seeds) is not None:
             places.append(lambda: splat_integer(seeds.item(place)))
         return places
+
+    def words(self, name: str) -> View:
+        """A matrix as `[rows, gates, columns]` of 32 bits each."""
+        matrix = self.matrices[name]
+        return View.dense(matrix.address, matrix.shape[:3], FLOAT)
+
+    def times(
+        self, variant: Variant, name: str, gate: int, c: View, a: View, columns: slice, *, add: bool
+    ) -> None:
+        """Those columns of `c = a @ matrix`, or of `c += a @ matrix`, with the packed matrix."""
+        b, packed = self.words(name)[:, gate], general(as_panels(self.packed[name])[gate])
+        b = jax.tree.map(partial(where, self.packed[name].shape[0] > 0), packed, general(b))
+        operands = c[:, columns], a, b[:, columns]
+        if variant.numbers == "float32":
+            multiply(*operands, add=add)
+        elif variant.numbers == "bfloat16":
+            multiply_packed_pairs(*map(general, operands), as_flag(add))
+        else:
+            scales = general(self.scales[name][gate, columns])
+            multiply_bytes(*map(general, operands), scales, as_flag(add))
 
     def blocks(
         self, variant: Variant, matrix: str, columns: slice, *, transposed: bool = False

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from jaxtyping import PyTree
 
 from cells.checks import Unmet
+from cells.quantized import Quantized
 from nnlib.layers.layer import Layer
 from nnlib.optim.transformations import ProgramState
 from nnlib.training.checkpoint import settings
@@ -27,7 +28,7 @@ def own_classes() -> Classes:
     layers = [cls for cls in descendants(Layer) if cls.__module__.startswith("nnlib.")]
     public = vars(sys.modules["nnlib"]).values()  # It imports this module, so is not imported here.
     tuples = [cls for cls in public if isinstance(cls, type) and issubclass(cls, tuple)]
-    return {cls.__name__: cls for cls in (*layers, *tuples, ProgramState)}
+    return {cls.__name__: cls for cls in (*layers, *tuples, ProgramState, Quantized)}
 
 
 def encode(node: Node, classes: Classes) -> Entry:

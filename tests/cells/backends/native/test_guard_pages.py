@@ -20,7 +20,8 @@ from llvmlite import ir
 from random_jobs import evaluate, random_job, with_gradients
 from recurrent_oracle import assert_close, make, random_like, settings_of_a_step
 
-from cells.backends import native
+import nnlib as nn
+from cells.backends import native, reference
 from cells.backends.job import Wanted
 from cells.backends.native import diagonal_kernel, handler, host, language, passes, team
 from cells.backends.native.tuning import Tuning
@@ -114,6 +115,31 @@ def test_any_job_stays_inside_its_arrays_and_uses_no_rubbish(job, tuning, in_tur
     expected, kernel = evaluate(job, options={}), (native, tuning)
     for got in between_guards(partial(with_gradients, kernel, kernel, job), in_turn):
         assert_close(got, expected, 5e-4)  # Long sums, and an sLSTM's quotients.
+
+
+@pytest.mark.parametrize("numbers", ["float32", "bfloat16", "int8"])
+@settings(max_examples=3)
+@given(size=st.integers(1, 70), width=st.just(64) | st.integers(5, 70), tuning=tunings)
+def test_narrow_products_and_unpacked_weights_stay_inside_their_arrays(
+    numbers, size, width, tuning
+):
+    if numbers == "bfloat16" and not host.FEATURES.get("avx512bf16"):
+        pytest.skip("this processor has no bfloat16 products")
+    layer, tuning = make("lstm", size, width), replace(tuning, numbers=numbers, packs=False)
+    job = random_job(nn.quantize(layer) if numbers == "int8" else layer, Timeline(1), 9, 7)
+    if numbers == "int8":
+        run, expected = lambda: native.forward(job, tuning, False)[0], reference.run(job)
+    else:
+        run, expected = (
+            partial(with_gradients, (native, tuning), (native, tuning), job),
+            evaluate(job, options={}),
+        )
+    for got in between_guards(run, in_turn=False):
+        for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+            # Operands have eight bits, and one input alone is not averaged with others.
+            assert np.linalg.norm(a - b) <= (
+                1e-4 if numbers == "float32" else 0.03
+            ) * np.linalg.norm(b)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

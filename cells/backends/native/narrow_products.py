@@ -1,0 +1,165 @@
+"""Products whose operands are rounded to bfloat16, or to 8-bit integers.
+
+The left operand comes as floats, and is turned into words on the stack, a block at a time.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+from llvmlite import ir
+
+from cells.backends.native import words
+from cells.backends.native.elementary import intrinsic
+from cells.backends.native.host import LANES
+from cells.backends.native.language import (
+    BYTE,
+    FLOAT,
+    Value,
+    Variable,
+    allocate,
+    as_value,
+    at_least,
+    at_most,
+    constant,
+    emit,
+    pieces,
+    routine,
+    span,
+    where,
+)
+from cells.backends.native.products import (
+    BLOCK_COLUMNS,
+    BLOCK_DEPTH,
+    STRIP_ROWS,
+    fill_panel,
+    multiply,
+)
+from cells.backends.native.views import INTEGERS, VECTOR, View, bitcast, reduce_lanes, splat
+from cells.quantized import GROUP, LARGEST
+
+BLOCK_ROWS = LANES // STRIP_ROWS * STRIP_ROWS  # Whole strips, and at most one vector.
+BYTES_DEEP, BYTES_WIDE = 4096, 512  # A block of int8 products. Its sums cannot overflow.
+
+
+def pack_pairs(target: View, source: View) -> None:
+    """`pack`, into bfloat16 pairs of rows."""
+    for ks in pieces(0, source.shape[0], 16):
+        for panel in pieces(0, source.shape[1], LANES):
+            _pair_rows(target[ks.start // 2 :, panel.start :], source[ks, panel])
+
+
+def pack_transposed_pairs(target: View, source: View) -> None:
+    block = _on_the_stack(LANES, BLOCK_DEPTH)
+    for panel in pieces(0, source.shape[0], LANES):
+        for ks in pieces(0, source.shape[1], 128):
+            paired = _pair_neighbours(block, source[panel, ks])
+            fill_panel(target[ks.start // 2 :, panel], paired.T)
+
+
+@partial(routine, shared=True)
+def multiply_packed_pairs(c: View, a: View, b: View, add: Value) -> None:
+    """`b` holds pairs already, and the rows of `a` are contiguous."""
+    block = _on_the_stack(BLOCK_ROWS, BLOCK_DEPTH)
+    for ks in pieces(0, a.shape[1], 2 * BLOCK_DEPTH):
+        for rows in pieces(0, a.shape[0], BLOCK_ROWS):
+            paired, adds = _pair_neighbours(block, a[rows, ks]), add | (ks.start > 0)
+            multiply(c[rows], paired, b[ks.start // 2 :], add=adds, numbers="bfloat16")
+
+
+@partial(routine, shared=True)
+def multiply_outer_pairs(c: View, rows: View, d: View, add: Value) -> None:
+    """`rows.T @ d`, both of floats."""
+    depth = BLOCK_DEPTH * 3 // 4  # A block of `d` then takes under 100 kB of the stack.
+    left, room = _on_the_stack(depth, LANES), _on_the_stack(BLOCK_COLUMNS, depth)
+    right = replace(room, shape=(depth, BLOCK_COLUMNS), strides=(LANES, depth))
+    for first in span(0, at_least(as_value(d.shape[0]), 1), 2 * depth):
+        ks = slice(first, at_most(first + 2 * depth, d.shape[0]))
+        pairs, adds = (ks.stop - first + 1) // 2, add | (first > 0)
+        for columns in pieces(0, c.shape[1], BLOCK_COLUMNS):
+            pack_pairs(right, d[ks, columns])
+            for part in pieces(0, c.shape[0], BLOCK_ROWS):
+                _pair_rows(left, rows[ks, part])
+                paired = left[:pairs, : part.stop - part.start].T
+                multiply(c[part, columns], paired, right, add=adds, numbers="bfloat16")
+
+
+@partial(routine, shared=True)
+def multiply_bytes(c: View, a: View, b: View, scales: View, add: Value) -> None:
+    """`b` holds groups of int8, and its columns' `scales`. Each row of `a` gets its own scale."""
+    block, sums = (
+        _on_the_stack(STRIP_ROWS, BYTES_DEEP // GROUP),
+        _on_the_stack(STRIP_ROWS, BYTES_WIDE),
+    )
+    row_scales, offsets = _on_the_stack(STRIP_ROWS, LANES), _on_the_stack(STRIP_ROWS, LANES)
+    for rows in pieces(0, a.shape[0], STRIP_ROWS):
+        count = rows.stop - rows.start
+        for ks in pieces(0, a.shape[1], BYTES_DEEP):
+            for n in span(0, count):
+                row_scales[n], offsets[n] = _quantize_row(block[n], a[rows.start + n, ks])
+            groups = block[:count, : (ks.stop - ks.start + (GROUP - 1)) // GROUP]
+            for columns in pieces(0, c.shape[1], BYTES_WIDE):
+                width, target = columns.stop - columns.start, c[rows, columns]
+                weights = b[ks.start // GROUP :, columns]
+                multiply(sums[:count, :width], groups, weights, add=False, numbers="int8")
+                for n in span(0, count):
+                    for column in span(0, width, LANES):
+                        exact = sums.vector(n, column, of=INTEGERS) - offsets.vector(n, of=INTEGERS)
+                        scale = row_scales.vector(n) * scales.vector(columns.start + column)
+                        result = Value(emit().sitofp(exact.raw, VECTOR)) * scale
+                        old = where(splat(add | (ks.start > 0)), target.vector(n, column), 0)
+                        target[n, column] = old + result
+
+
+def _quantize_row(target: View, row: View) -> tuple[Value, Value]:
+    """Returns its scale, which is NaN unless all is finite, and what the weights' offset adds."""
+    largest, poison = (Variable(constant(0, VECTOR)) for _ in range(2))
+    total, size = Variable(constant(0, INTEGERS)), as_value(row.shape[0])
+    for k in span(0, size, LANES):
+        x = row.vector(k, only=size - k)
+        largest.value, poison.value = (
+            _larger(largest.value, intrinsic("fabs", x)),
+            poison.value + x * 0,
+        )
+    # The floor keeps the reciprocal finite.
+    top = at_least(splat(reduce_lanes(_larger, largest.value)), 1e-30)
+    factor = LARGEST / top
+    for k in span(0, size, LANES):
+        scaled = row.vector(k, only=size - k) * factor
+        rounded = intrinsic("roundeven", where(scaled == scaled, scaled, 0))
+        integers = Value(emit().fptosi(rounded.raw, INTEGERS))
+        replace(target, element=BYTE).store(k, words.as_bytes(integers))
+        total.value += integers
+    offset = splat(reduce_lanes(Value.__add__, total.value)) * words.BYTE_OFFSET
+    return top * (1 / LARGEST) + splat(reduce_lanes(Value.__add__, poison.value)), bitcast(
+        offset, VECTOR
+    )
+
+
+def _larger(x: Value, y: Value) -> Value:
+    return where(y > x, y, x)
+
+
+def _pair_neighbours(room: View, rows: View) -> View:
+    """The rows, with each two neighbouring columns as one word."""
+    size = as_value(rows.shape[1])
+    for n in span(0, rows.shape[0]):
+        for k in span(0, size, 2 * LANES):
+            halves = (rows.vector(n, k + start, only=size - k - start) for start in (0, LANES))
+            room[n, k // 2] = words.neighbours_as_pairs(*halves)
+    return room[: rows.shape[0], : (size + 1) // 2]
+
+
+def _pair_rows(target: View, rows: View) -> None:
+    """At most `LANES` columns, with each two neighbouring rows as one, `LANES` words apart."""
+    count, width = map(as_value, rows.shape)
+    for k in span(0, count, 2):
+        lower = rows.vector(k + 1, only=where(k + 1 < count, width, 0))
+        replace(target, strides=(LANES, 1))[k // 2] = words.rows_as_pairs(
+            rows.vector(k, only=width), lower
+        )
+
+
+def _on_the_stack(rows: int, columns: int) -> View:
+    address = allocate(ir.ArrayType(FLOAT, rows * columns))
+    address.align = 64
+    return View.dense(Value(address), (rows, columns), FLOAT)
