@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from cells import RecurrentWeights
 from cells.checks import Unmet, describe
+from cells.quantized import Quantized
 from nnlib.layers.recurrent import GRU, LSTM, RNN
 
 Portable = LSTM | GRU | RNN
@@ -30,6 +31,7 @@ class Foreign(NamedTuple):
     biases: Sequence[np.ndarray]  # The input's, then the state's. One left out is zero.
     peephole: np.ndarray | None = None
     projection: np.ndarray | None = None
+    scales: Sequence[np.ndarray] = ()  # Of the two matrices' columns, if they were quantized.
 
 
 def import_layer(kind: str, orders: Orders, parts: list[Foreign], **settings: Any) -> Portable:
@@ -53,14 +55,28 @@ def _import(kind: str, orders: Orders, part: Foreign, reset_after: bool) -> Recu
         n = 2 * len(bias) // 3
         bias = np.concatenate([bias[:n], from_state[n:], from_input[n:]])
     peephole = None if part.peephole is None else arrange(part.peephole, "peephole").reshape(3, -1)
+    matrices: list[Any] = [arrange(part.input), arrange(part.recurrent)]
+    scales = list(map(arrange, part.scales))
+    w, u = _as_integers(matrices, scales) or map(jnp.asarray, matrices)
     return RecurrentWeights(
-        input=jnp.asarray(arrange(part.input)),
-        recurrent=jnp.asarray(arrange(part.recurrent)),
+        input=w,
+        recurrent=u,
         bias=jnp.asarray(bias) if part.biases else None,
         peephole=None if peephole is None else jnp.asarray(peephole),
         # JAX may share a NumPy array's memory, which the other library could go on changing.
         projection=None if part.projection is None else jnp.asarray(part.projection.copy()),
     )
+
+
+def _as_integers(matrices: list[np.ndarray], scales: list[np.ndarray]) -> list[Any]:
+    """Nothing, unless int8 holds them exactly, which an uneven zero point can prevent."""
+    integers = [np.rint(matrix / scale) for matrix, scale in zip(matrices, scales, strict=False)]
+    if not all((each == each.clip(-128, 127)).all() for each in integers):
+        return []
+    return [
+        Quantized.of_integers(jnp.int8(n), jnp.asarray(s))
+        for n, s in zip(integers, scales, strict=True)
+    ]
 
 
 def export_layer(

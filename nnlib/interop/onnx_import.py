@@ -3,6 +3,8 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from cells.checks import Unmet, naming_errors
 from nnlib.interop import gates, onnx_activations
 from nnlib.interop.extras import import_extra
@@ -13,7 +15,9 @@ from nnlib.interop.onnx_origins import Origin, origin_of
 if TYPE_CHECKING:
     from onnx import ModelProto, NodeProto
 
-_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+_INPUTS: tuple[str, ...] = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+_INPUTS += ("W_scale", "W_zero_point", "R_scale", "R_zero_point")
+_INT8_LSTM = "com.microsoft", "DynamicQuantizeLSTM"  # ONNX Runtime's, which has those four more.
 _IRRELEVANT = ("output_sequence",)  # It says which outputs exist.
 
 
@@ -72,7 +76,9 @@ def _refuse_stored(node: "NodeProto", scope: Scope, drop_state: bool, drop_lengt
 
 def _read_node(node: "NodeProto", scope: Scope) -> Portable:
     kind, inputs = node.op_type, dict(zip(_INPUTS, node.input, strict=False))
-    if kind not in gates.LAYERS or node.domain not in ("", "ai.onnx"):
+    if is_int8 := (node.domain, kind) == _INT8_LSTM:
+        kind = "LSTM"
+    elif kind not in gates.LAYERS or node.domain not in ("", "ai.onnx"):
         raise Unmet("one of ONNX's own operators", f"{node.domain}.{kind}")
     value_of = import_extra("onnx").helper.get_attribute_value
     attributes = {attribute.name: value_of(attribute) for attribute in node.attribute}
@@ -80,13 +86,24 @@ def _read_node(node: "NodeProto", scope: Scope) -> Portable:
     settings = _read_settings(kind, attributes)
     directions = 2 if settings["bidirectional"] else 1
 
-    def read(role: str, *shape: int | str) -> Any:
-        if not inputs.get(role) and role in ("B", "P"):
-            return [None] * directions
+    def stored(role: str) -> np.ndarray:
         array = scope.constant(name := inputs.get(role, ""))
         if array is None:
             raise Unmet(f"{role} ({name!r}) to be stored in the model", "a value that varies")
-        check_weight(f"{role} ({name!r})", array, (directions, *shape))
+        return array
+
+    def by_column(role: str) -> np.ndarray:
+        """A number for each direction, or for each of its columns, as `[directions, 1, -1]`."""
+        return stored(role).astype(np.float32).reshape(directions, 1, -1)
+
+    def read(role: str, *shape: int | str) -> Any:
+        if not inputs.get(role) and role in ("B", "P"):
+            return [None] * directions
+        array = stored(role)
+        if is_int8 and role in ("W", "R"):
+            array = (array - by_column(f"{role}_zero_point")) * by_column(f"{role}_scale")
+            array = array.swapaxes(1, 2)
+        check_weight(f"{role} ({inputs[role]!r})", array, (directions, *shape))
         return array
 
     hidden = read("R", "gates", declared_size).shape[-1]
@@ -96,6 +113,9 @@ def _read_node(node: "NodeProto", scope: Scope) -> Portable:
         Foreign(w.T, r.T, [] if b is None else list(b.reshape(2, width)), peephole)
         for w, r, b, peephole in zip(*arrays, read("P", 3 * hidden), strict=True)
     ]
+    if is_int8:
+        scales = np.stack([by_column(f"{m}_scale")[:, 0] * np.ones(width, "f") for m in "WR"], 1)
+        parts = [part._replace(scales=list(s)) for part, s in zip(parts, scales, strict=True)]
     return gates.import_layer(kind, gates.ONNX, parts, **settings)
 
 

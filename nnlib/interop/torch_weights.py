@@ -30,7 +30,8 @@ def from_torch(
     """The layer whose tensors or arrays are under `prefix`, such as "encoder.rnn", in `state_dict`.
 
     `batch_first` is the module's. An RNN also needs `activation`, the module's `nonlinearity`.
-    Weight normalisation and pruning are folded into the weights.
+    Weight normalisation and pruning are folded into the weights. For an int8 module, pass
+    `module.get_weight() | module.get_bias()`.
 
     >>> weights = {"rnn.weight_ih_l0": np.ones((12, 2)), "rnn.weight_hh_l0": np.ones((12, 4))}
     >>> layer = nn.from_torch(weights, "rnn", batch_first=True)
@@ -56,8 +57,9 @@ def from_torch(
             each["weight_hh"].T,
             [each[name] for name in names if name.startswith("bias")],
             projection=each["weight_hr"].T if "weight_hr" in each else None,
+            scales=_scales([state_dict.get(f"{prefix}weight_{m}{suffix}") for m in ("ih", "hh")]),
         )
-        for each in arrays.values()
+        for suffix, each in arrays.items()
     ]
     return gates.import_layer(
         kind,
@@ -114,6 +116,9 @@ def _module_under(prefix: str, state_dict: Mapping[str, Any]) -> dict[str, np.nd
     """The arrays under `prefix`, by the rest of their keys. Some must be recurrent weights."""
     keys = {str(key): key for key in state_dict}
     own = {name.removeprefix(prefix): key for name, key in keys.items() if name.startswith(prefix)}
+    if any(name.startswith("_all_weight_values") for name in own):
+        needed = "module.get_weight() | module.get_bias() for a quantized module"
+        raise Unmet(needed, "its state dict, which does not tell layers from directions")
     if not any(_KEY.match(name.removeprefix("parametrizations.")) for name in own):
         heads = {name.partition("weight_hh")[0] for name in keys if "weight_hh" in name}
         others = sorted({head.removesuffix("parametrizations.") for head in heads})
@@ -168,10 +173,22 @@ def _check_shapes(arrays: dict[str, dict[str, np.ndarray]], prefix: str, directi
     return kind
 
 
+def _scales(matrices: list[Any]) -> list[np.ndarray]:
+    """For each output of each matrix, if all are quantized."""
+    if not all(getattr(matrix, "is_quantized", False) for matrix in matrices):
+        return []
+    return [
+        np.full(
+            len(m), m.q_per_channel_scales() if "channel" in str(m.qscheme()) else m.q_scale(), "f"
+        )
+        for m in matrices
+    ]
+
+
 def _to_numpy(tensor: Any) -> np.ndarray:
     if not hasattr(tensor, "detach"):
         return np.asarray(tensor)
     # PyTorch does not know NumPy's bfloat16.
     if str(tensor.dtype) == "torch.bfloat16":
         return _to_numpy(tensor.float()).astype(jnp.bfloat16)
-    return tensor.numpy(force=True)
+    return (tensor.dequantize() if tensor.is_quantized else tensor).numpy(force=True)

@@ -6,7 +6,6 @@ from functools import cache
 
 import numpy as np
 from jax.lax import RoundingMethod
-from llvmlite import ir
 
 from cells.backends.native.host import LANES
 from cells.backends.native.language import (
@@ -20,7 +19,7 @@ from cells.backends.native.language import (
     routine,
     where,
 )
-from cells.backends.native.views import INTEGERS, VECTOR
+from cells.backends.native.views import INTEGERS, VECTOR, bitcast
 
 MANTISSA, BIAS = 23, 127  # Of a float32.
 ROUNDER = 1.5 * 2**MANTISSA  # Adding this leaves the nearest integer in the low bits.
@@ -204,7 +203,3 @@ def polynomial(x: Value, coefficients: Sequence[Value | float]) -> Value:
         return x.like(coefficients[0])
     pairs = [coefficients[n : n + 2] for n in range(0, len(coefficients), 2)]
     return polynomial(x * x, [low + x * high[0] if high else low for low, *high in pairs])
-
-
-def bitcast(x: Value, to: ir.Type) -> Value:
-    return Value(emit().bitcast(x.raw, to))
