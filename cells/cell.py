@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
@@ -14,10 +15,8 @@ from cells.activations import ACTIVATIONS
 from cells.checks import Unmet, naming_errors
 from cells.pointwise import check_pointwise
 
-if TYPE_CHECKING:
-    from cells.step import Gates
-
 Memory: TypeAlias = PyTree  # One array, or a tuple of them.
+Gate = Callable[[int], Array]  # Makes the activated gate of that number.
 Pullback = Callable[[tuple[Memory, Array]], tuple[Memory | Array, ...]]
 
 
@@ -88,14 +87,27 @@ class Cell:
     def __repr__(self) -> str:
         return f"Cell({getattr(self.update, '__name__', 'update')}, gates={self.gates})"
 
+    def __getstate__(self) -> dict[str, object]:
+        """JAX's initializers are closures, which `pickle` alone refuses."""
+        return vars(self) | {"parameters": cloudpickle.dumps(self.parameters)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, parameters=cloudpickle.loads(state["parameters"]))
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        """It never changes, and a copy of its initializers would not equal them."""
+        return self
+
     @property
     def initial_state(self) -> tuple[float, float | tuple[float, ...]]:
         """The numbers that `(h, memory)` start from, and return to at a reset."""
         return 0.0, self.initial
 
-    def run(self, update: Callable, memory: Memory, gate: "Gates") -> tuple[Memory, Array]:
+    def run(
+        self, update: Callable, memory: Memory, gate: Gate, parameters: dict[str, Array]
+    ) -> tuple[Memory, Array]:
         """Call `update`, which is this cell's, perhaps with its backward pass attached."""
-        return update(memory, *map(gate, range(len(self.gates))), **gate.parameters)
+        return update(memory, *map(gate, range(len(self.gates))), **parameters)
 
     def pullback(self, memory: Memory, *gates: Array) -> Pullback:
         """The function from one step's `(d_memory, d_h)` to `(d_memory, *d_gates)`."""
@@ -115,7 +127,7 @@ class StagedCell(BuiltInCell):
 
     def __init__(
         self,
-        update: Callable[[Array, "Gates"], tuple[Array, Array]],
+        update: Callable[..., tuple[Array, Array]],
         gates: Sequence[str | None],
         products: tuple[tuple[int, ...], ...],
         h_is_memory: bool = False,
@@ -123,7 +135,9 @@ class StagedCell(BuiltInCell):
         super().__init__(lambda memory, *_: (memory, memory), gates)
         vars(self).update(update=update, products=products, h_is_memory=h_is_memory)
 
-    def run(self, update: Callable, memory: Memory, gate: "Gates") -> tuple[Memory, Array]:
+    def run(
+        self, update: Callable, memory: Memory, gate: Gate, parameters: dict[str, Array]
+    ) -> tuple[Memory, Array]:
         return update(memory, gate)
 
 

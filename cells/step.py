@@ -115,7 +115,8 @@ class Step:
         cell, (carries_state, h_scale, seed) = self.cell, conditions
         h, memory = old = select(carries_state, state, vectors.initial or cell.initial_state)
         gates = Gates(cell, stages, vectors, h if h_scale is None else h * h_scale)
-        memory, h = cell.run(stages.equations(cell), memory, gates)
+        memory, h = cell.run(stages.equations(cell), memory, gates, vectors.parameters)
+        h, memory = jax.tree.map(lambda part: part.astype(state[0].dtype), (h, memory))
         new = stages.project(h) if self.projects else h, memory
         if self.zoneout:
             h_is_memory = cell.h_is_memory and not self.projects
@@ -127,7 +128,7 @@ class Gates:
     """A step's gates, each made when the cell's equations ask for it."""
 
     def __init__(self, cell: Cell, stages: Stages, vectors: Vectors, h: Array) -> None:
-        self.h, self.peephole, self.parameters = h, vectors.peephole, vectors.parameters
+        self.h, self.peephole = h, vectors.peephole
         self.activated: dict[int, Array] = {}
         self._cell, self._stages, self._vectors = cell, stages, vectors
         self._totals: dict[int, Array] = {}

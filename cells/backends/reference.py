@@ -15,7 +15,7 @@ from jaxtyping import Array, PyTree
 from cells.backends.job import Gradients, Job, Result, Saved, Target, Wanted
 from cells.backends.products import PROJECTION, Product, multipliers
 from cells.cell import Memory, by_gate
-from cells.masking import select, zero_unless
+from cells.masking import Tree, select, zero_unless
 from cells.precision import matmul, with_operand_dtype
 from cells.quantized import dequantized
 from cells.step import Conditions, Stages, early_bias
@@ -65,9 +65,9 @@ def _scan(keep: Callable[[Activations], PyTree], dtype: np.dtype, job: Job) -> t
 
     def step(old: State, inputs: PyTree) -> tuple[State, PyTree]:
         xw, live, carries_state, seed = inputs
-        stages = _Plain(times, by_gate(cell.inputs, xw), bias, (job.batch, job.width))
+        stages = _Plain(times, by_gate(cell.inputs, xw), bias, (job.batch, job.width), live)
         conditions = Conditions(carries_state, job.h_scale, seed)
-        new, gates = job.step.take(stages, vectors, conditions, old)
+        new, gates = job.step.take(stages, _if_live(live, vectors), conditions, _if_live(live, old))
         return select(live, new, old), keep(Activations(*new, tuple(gates)))
 
     xw = matmul(job.x, job.weights.input, dtype).astype(job.state[0].dtype)
@@ -79,17 +79,26 @@ def _scan(keep: Callable[[Activations], PyTree], dtype: np.dtype, job: Job) -> t
     return kept, state
 
 
+def _if_live(live: Array | None, tree: Tree) -> Tree:
+    """`tree`, with no gradient at dead steps. Zero times an infinite derivative is NaN."""
+    return select(live, tree, lax.stop_gradient(tree))
+
+
 @dataclass
 class _Plain(Stages):
     times: Mapping[Product, Callable[[Array], Array]]
     from_input: Mapping[int, Array]
     bias: Mapping[int, Array]
     shape: tuple[int, int]
+    live: Array | None
 
     def totals(self, gates: tuple[int, ...], rows: Array | None) -> list[Array]:
-        from_state = {} if rows is None else by_gate(gates, self.times[gates](rows))
+        from_state = {} if rows is None else by_gate(gates, self._times(gates, rows))
         sums = (self.from_input.get(j, 0) + from_state.get(j, 0) + self.bias[j] for j in gates)
-        return [jnp.broadcast_to(total, self.shape) for total in sums]
+        return _if_live(self.live, [jnp.broadcast_to(total, self.shape) for total in sums])
 
     def project(self, rows: Array) -> Array:
-        return self.times[PROJECTION](rows)
+        return _if_live(self.live, self._times(PROJECTION, rows))
+
+    def _times(self, product: Product, rows: Array) -> Array:
+        return self.times[product](zero_unless(self.live, rows))

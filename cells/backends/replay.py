@@ -122,6 +122,11 @@ def _by_hand_forward(cell: Cell, arguments: PyTree, parameters: dict[str, Array]
 def _by_hand_backward(cell: Cell, saved: PyTree, d_results: tuple[Memory, Array]) -> PyTree:
     (arguments, parameters), count = saved, len(saved[0])
     d = cell.backward(*arguments, **parameters)(d_results)  # type: ignore[misc]
+    given = [*arguments, *(parameters[name] for name in dict(cell.parameters))]
+    if len(d) != len(given):
+        needed = f"{len(given)} gradients: the memory's, each gate's and each parameter's"
+        raise ValueError(f"{cell}'s backward needs to give {needed}, but gave {len(d)}.")
+    d = jax.tree.map(lambda x, d: jnp.full_like(x, d), given, list(d))  # It may give a plain 0.
     return tuple(d[:count]), dict(zip(dict(cell.parameters), d[count:], strict=True))
 
 

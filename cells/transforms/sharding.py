@@ -84,15 +84,30 @@ def _varying(x: Array) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def with_rows_like(x: Array, tree: Tree) -> Tree:
+    """On a mesh with explicit axes, shard each leaf's first axis as that of `x` is."""
+    sharding = jax.typeof(x).sharding
+
+    def place(leaf: Array) -> Array:
+        first, *rest = jax.typeof(leaf).sharding.spec
+        if first is not None or sharding.spec[0] is None:
+            return leaf
+        return jax.sharding.reshard(
+            leaf, sharding.update(spec=PartitionSpec(sharding.spec[0], *rest))
+        )
+
+    return jax.tree.map(place, tree)
+
+
 def batch_parallel(
-    function: Callable[..., Result], x: Array, batch_axis: int
+    function: Callable[..., Result], x: Array, batch_axis: int, batch_axes: int = 1
 ) -> Callable[..., Result]:
     """Let the compiler place `function`'s work even if an argument's mesh has explicit axes.
 
     `function` returns outputs that are sharded like the batch of `x`, and a batch-first state.
     """
-    batch = jax.typeof(x).sharding.spec[batch_axis]
-    specs = PartitionSpec(*[None] * batch_axis, batch), PartitionSpec(batch)
+    batch = jax.typeof(x).sharding.spec[batch_axis : batch_axis + batch_axes]
+    specs = PartitionSpec(*[None] * batch_axis, *batch), PartitionSpec(*batch)
 
     def run(*args: PyTree) -> Result:
         meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, PyTree
 from cells.checks import Unmet, is_key, naming_errors, outline
 from cells.masking import select, steps_that_carry_state
 from cells.transforms.remat import segment_count
-from cells.transforms.sharding import vary_together
+from cells.transforms.sharding import vary_together, with_rows_like
 from nnlib.layers.padding import live_steps
 from nnlib.layers.sequences import as_padding
 from nnlib.ops.numerics import nan_where
@@ -62,6 +62,7 @@ def scan(
     """
     x, state = jax.tree.map(_as_strongly_typed, (x, state))
     shape = _check_sequences(x, state)
+    state = with_rows_like(jax.tree.leaves(x)[0], state)
     lengths, mask, reset = as_padding(shape, lengths, mask, reset)
     step = partial(_checked, step, shape[0])
     loop = partial(_in_segments if remat else lax.scan, reverse=reverse)
@@ -219,7 +220,8 @@ def _nan_in_rows(bad: Bool[Array, " B"], a: Array) -> Array:
 
 def _spread(flags: Array, like: Array) -> Array:
     """`flags` of the leading axes, with the whole shape and the sharding of `like`."""
-    return lax.expand_dims(flags, range(flags.ndim, like.ndim)) | jnp.zeros_like(like, bool)
+    flags = with_rows_like(like, lax.expand_dims(flags, range(flags.ndim, like.ndim)))
+    return flags | jnp.zeros_like(like, bool)
 
 
 def _zeros(tree: PyTree) -> PyTree:

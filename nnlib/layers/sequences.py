@@ -68,8 +68,7 @@ def over_rows(
         results = run(by_step.reshape(x.shape), state, live, reset, others)
         return jax.tree.map(lambda a: a.reshape((*batch, *a.shape[1:])), results)
 
-    # One sequence has no axis to shard.
-    return batch_parallel(as_rows, x if batch else jnp.zeros(1), 0)(x, state, padding, others)
+    return batch_parallel(as_rows, x, 0, len(batch))(x, state, padding, others)
 
 
 def step_flags(live: Flags, reset: Flags, rank: int, reverse: bool = False) -> PyTree:

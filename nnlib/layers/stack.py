@@ -28,6 +28,7 @@ from cells.masking import zero_unless
 from cells.precision import wide_dtype
 from cells.quantized import Quantized, holds_quantized, is_quantized
 from cells.recur import backend_for
+from cells.transforms.sharding import batch_parallel
 from cells.weights import Sizes, State, initial_state
 from nnlib.layers.initial_weights import Recipe
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, check_single, setting
@@ -167,7 +168,7 @@ class Stack(Layer):
     def backend_for(self, x: ArrayLike, *, key: PRNGKeyArray | None = None) -> Backend:
         """The back end that `"auto"` takes for this call, and why."""
         x = self._as_sequences(x)
-        x = _with_one_batch_axis(x, int(self.time_major), x.ndim - 2)
+        x = _with_one_batch_axis(int(self.time_major), x.ndim - 2, x)
         batch_first = x.swapaxes(0, 1) if self.time_major else x
         rates = {"recurrent_dropout": self.recurrent_dropout, "zoneout": self.zoneout}
         return backend_for(self.cell, _unwrapped(self.weights[0]), batch_first, key=key, **rates)
@@ -290,21 +291,20 @@ def _run(
         reset = reset.astype(bool)
     x, mask = live_steps(x, lengths, mask, layer._time_axis)
 
-    x, mask, reset = jax.tree.map(
-        lambda a: _with_one_batch_axis(a, axis, len(batch)), (x, mask, reset)
-    )
-    state = jax.tree.map(lambda part: _with_one_batch_axis(part, 0, len(batch)), state)
+    def with_batch_axes(axis: int, a: Array) -> Array:
+        return a.reshape(*a.shape[:axis], *batch, *a.shape[axis + 1 :])
+
+    def as_one_batch(layer: Stack, over_time: Any, state: State, key: Any, clock: Any) -> Any:
+        x, mask, reset = jax.tree.map(partial(_with_one_batch_axis, axis, len(batch)), over_time)
+        state = jax.tree.map(partial(_with_one_batch_axis, 0, len(batch)), state)
+        outputs, state = _through_layers(layer, x, state, mask, reset, key, backend, clock)
+        outputs = jax.tree.map(partial(with_batch_axes, axis), outputs)
+        return outputs, jax.tree.map(partial(with_batch_axes, 0), state)
+
+    run = batch_parallel(as_one_batch, x, axis, len(batch)) if len(batch) > 1 else as_one_batch
     with jax.named_scope(type(layer).__name__):
-        results = _through_layers(
-            layer, x, layer._from_state(state), mask, reset, key, backend, clock
-        )
-
-    def with_batch_axes(axis: int, tree: Any) -> Any:
-        return jax.tree.map(
-            lambda a: a.reshape(*a.shape[:axis], *batch, *a.shape[axis + 1 :]), tree
-        )
-
-    return with_batch_axes(axis, results[0]), layer._to_state(with_batch_axes(0, results[1]))
+        outputs, parts = run(layer, (x, mask, reset), layer._from_state(state), key, clock)
+    return outputs, layer._to_state(parts)
 
 
 def _starting_state(layer: Stack, state: Any, batch: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -322,7 +322,7 @@ def _starting_state(layer: Stack, state: Any, batch: tuple[int, ...], dtype: DTy
     return state
 
 
-def _with_one_batch_axis(a: Array, axis: int, count: int) -> Array:
+def _with_one_batch_axis(axis: int, count: int, a: Array) -> Array:
     return a.reshape(*a.shape[:axis], math.prod(a.shape[axis:][:count]), *a.shape[axis + count :])
 
 

@@ -41,9 +41,8 @@ def encode(node: Node, classes: Classes) -> Entry:
         keys = {str(key): key for key in value if not isinstance(key, str)}
         if not keys:
             return {"kind": "dict"}
-        typed = (settings.as_json(keys.get(text, text)) for text in node.keys or ())
-        pairs = zip(node.keys or (), typed, strict=True)
-        return {"kind": "dict", "keys": [t if settings.holds_code(k) else k for t, k in pairs]}
+        typed = [settings.as_json(keys.get(text, text)) for text in node.keys or ()]
+        return {"kind": "dict", "keys": typed}
     if _is_own(value, classes):
         return {"kind": "nnlib", "class": cls.__name__, "settings": settings.encode(node)}
     return {"kind": "object", "settings": settings.encode(node)}
@@ -60,6 +59,8 @@ def decode(name: str, entry: Entry, children: dict[str, PyTree], classes: Classe
         case "tuple":
             return tuple(children.values())
         case "dict" if "keys" in entry:
+            if settings.holds_code(entry["keys"]):
+                raise needs_like(f"the type of the keys of {name or 'the root'}")
             return dict(zip(map(settings.from_json, entry["keys"]), children.values(), strict=True))
         case "dict" | "object":
             return children | plain

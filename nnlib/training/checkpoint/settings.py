@@ -11,7 +11,7 @@ from cells import Cell
 from cells.step import Gates
 from nnlib.training.paths import Node
 
-Setting = Any  # As JSON. An object stands for code, which a file cannot hold.
+Setting = Any  # As JSON. An object is bytes, or stands for code, which a file cannot hold.
 
 # These change only training or speed. Any other setting may change what a model computes.
 MAY_DIFFER = frozenset({"dropout", "recurrent_dropout", "remat", "sparse"})
@@ -56,25 +56,30 @@ def as_json(value: object) -> Setting:
         value = value.item()
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if type(value) is bytes:
+        return {"kind": "bytes", "hex": value.hex()}
     if type(value) is tuple:
         return list(map(as_json, value))
     return _describe_cell(value) if isinstance(value, Cell) else {"kind": "code"}
 
 
 def from_json(setting: Setting) -> object:
+    if isinstance(setting, dict):
+        return bytes.fromhex(setting["hex"])
     return tuple(map(from_json, setting)) if isinstance(setting, list) else setting
 
 
 def holds_code(setting: Setting) -> bool:
-    return isinstance(setting, dict) or isinstance(setting, list) and any(map(holds_code, setting))
+    if isinstance(setting, dict):
+        return setting.get("kind") != "bytes"
+    return isinstance(setting, list) and any(map(holds_code, setting))
 
 
 class _FixedGates(Gates):
     """Gates of given values, whatever a cell would have them read."""
 
-    def __init__(self, values: list[jax.Array], parameters: dict[str, jax.Array]) -> None:
-        self.h, self.peephole, self.parameters = values[0], values[:3], parameters
-        self._values = values
+    def __init__(self, values: list[jax.Array]) -> None:
+        self.h, self.peephole, self._values = values[0], values[:3], values
 
     def __call__(self, j: int, **_: object) -> jax.Array:
         return self._values[j]
@@ -96,7 +101,7 @@ def _describe_cell(cell: Cell) -> Setting:
     names = sorted(dict(cell.parameters))
     parameters = {name: probe(n) for n, name in enumerate(names, len(initial) + len(gates))}
     with jax.debug_nans(False), jax.debug_infs(False):
-        results = jax.tree.leaves(cell.run(cell.update, memory, _FixedGates(gates, parameters)))
+        results = jax.tree.leaves(cell.run(cell.update, memory, _FixedGates(gates), parameters))
     wiring = {name: getattr(cell, name) for name in ("gates", "inputs", "recurrent", "initial")}
     return {
         "kind": "cell",

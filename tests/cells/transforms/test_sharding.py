@@ -13,6 +13,7 @@ from random_jobs import cpu_kernels
 from recurrent_oracle import assert_close, make, normal
 
 import cells
+import nnlib as nn
 
 
 def loss(layer, x, lengths):
@@ -87,6 +88,17 @@ def check_vmap_and_forward_mode_over_an_explicit_axis():
         )
 
 
+def check_a_second_batch_axis_and_a_scan_on_an_explicit_mesh():
+    layer, x, lengths = make("gru"), normal(2, 4, 5, 3), np.arange(4)
+    expected = layer(x), layer(x[0], lengths=lengths)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Explicit,))):
+        assert_close(layer(jax.device_put(x, P(None, "data"))), expected[0])
+        rows = jax.device_put(x[0], P("data"))
+        assert_close(
+            nn.scan(layer.step, layer.initial_state(4), rows, lengths=lengths), expected[1]
+        )
+
+
 def test_sharded_gradients_match_one_device_without_gathering():
     run_python(__file__, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")
 
@@ -96,3 +108,4 @@ if __name__ == "__main__":
     check_plain_input_beside_arrays_on_a_mesh()
     check_the_kernel_runs_only_where_it_has_whole_arrays()
     check_vmap_and_forward_mode_over_an_explicit_axis()
+    check_a_second_batch_axis_and_a_scan_on_an_explicit_mesh()

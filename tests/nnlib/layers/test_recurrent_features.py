@@ -1,5 +1,7 @@
 """Heads, learned states and vectors, batch axes, `inspect`, and each setting's back end."""
 
+import copy
+import pickle
 from dataclasses import replace
 
 import jax
@@ -68,6 +70,47 @@ def test_a_hand_written_backward_pass_gives_the_parameters_gradients_in_their_or
 
     derived = gradient()
     assert_close(gradient(backward=backward), derived | {"add": 10 * derived["add"]})
+
+
+def test_a_hand_written_backward_pass_may_give_a_plain_zero_but_not_too_few():
+    def gradient(pull):
+        cell = nn.Cell(lambda m, a, b: (m + a, m), [None, None], backward=lambda *_: pull)
+        layer = nn.Recurrent.init(KEY, cell, 3, 4)
+        return jax.grad(lambda f: f(normal(3, 3))[0].sum())(layer).weights[0].bias
+
+    assert gradient(lambda d: (d[0] + d[1], d[0], 0.0)).tolist() == [3] * 4 + [0] * 4
+    with pytest.raises(ValueError, match="3 gradients.* but gave 2"):
+        gradient(lambda d: d)
+
+
+def test_an_update_may_round_its_results():
+    cell = nn.Cell(lambda m, a: (m + a, (m + a).astype(jnp.bfloat16)), ["tanh"])
+    layer, x = nn.Recurrent.init(KEY, cell, 3, 4), normal(2, 5, 3)
+    got, expected = (
+        jax.grad(lambda f, b=b: f(x, backend=b)[0].sum())(layer) for b in ("auto", "reference")
+    )
+    assert_close(got, expected, 0.02)
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla", "reference"])
+def test_a_cell_that_is_infinite_only_on_padding_has_the_gradients_of_the_live_steps(backend):
+    def update(memory, x, *, scale):
+        return memory + jnp.sqrt(scale * scale * x * x), memory + jnp.log(x * x)
+
+    cell = nn.Cell(update, [None], parameters={"scale": jax.nn.initializers.ones})
+    layer, x = nn.Recurrent.init(KEY, cell, 3, 4, bias=False), normal(4, 3)
+
+    @jax.jit
+    def gradient(x, mask):
+        return jax.grad(lambda f: f(x, mask=mask, backend=backend)[0].sum())(layer)
+
+    assert_close(gradient(x, np.arange(4) > 1), gradient(x[2:], None))
+
+
+def test_a_layer_with_parameters_can_be_pickled_and_copied():
+    layer, x = make("decaying"), normal(5, 3)
+    assert_close(pickle.loads(pickle.dumps(layer))(x), layer(x), 0)
+    assert jax.tree.structure(copy.deepcopy(layer)) == jax.tree.structure(layer)
 
 
 def test_weights_must_hold_what_the_cell_names():

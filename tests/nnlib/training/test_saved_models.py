@@ -261,3 +261,14 @@ def test_a_tree_may_have_a_million_parts_and_no_more(path):
     rewrite(path, lambda tree: "{" + ",".join(f'"{n}":0' for n in range(1_000_001)) + "}")
     with pytest.raises(ValueError, match="load needs .* at most 1,000,000 leaves"):
         nn.load(path)
+
+
+def test_keys_of_bytes_come_back_and_keys_of_another_class_need_like(tmp_path):
+    path, merges = tmp_path / ("é" * 127), {b"the": 0, (b"\xff", b"a"): 1, "b'x'": 2}
+    nn.save(path, merges)
+    assert nn.load(path) == merges
+    sets = {frozenset([1]): 3}
+    nn.save(path, sets)
+    assert nn.load(path, {frozenset([1]): 0}) == sets
+    with pytest.raises(ValueError, match="like= to supply the type of the keys"):
+        nn.load(path)
