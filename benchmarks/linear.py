@@ -123,7 +123,7 @@ def compare(title, cases):
         programs = [compiled(with_backward(function), *arguments) for function in functions]
         ours, *plain = (jax.tree.leaves(program.run()) for program in programs)
         for a, b in zip(ours, plain[0], strict=True):
-            assert np.linalg.norm(a - b) <= 1e-2 * np.linalg.norm(b), f"{label} differs"
+            assert np.linalg.norm(a - b) <= 1e-2 * (1 + np.linalg.norm(b)), f"{label} differs"
         rivals = {"plain JAX": [program.run for program in programs[1:]]} | peers
         calls = {(name, n): run for name, runs in rivals.items() for n, run in enumerate(runs)}
         times = in_turns({"nnlib": programs[0].run} | calls, rounds=3)

@@ -23,7 +23,7 @@ def slstm(
     m = jnp.maximum(log_f, log_i)
     i, f = jnp.exp(log_i - m), jnp.exp(log_f - m)
     c, n = f * c + i * z, f * n + i
-    return (c, n, m), o * c / n
+    return (c, n, m), o * (c / n)
 
 
 CELL = Cell(slstm, (None, None, "tanh", "sigmoid"), initial=(0.0, 0.0, 0.0))

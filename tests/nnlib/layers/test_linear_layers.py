@@ -169,3 +169,11 @@ def test_layer_norm_standardises_rows_whose_squares_overflow_float16(dtype):
 def test_an_error_names_the_layer_and_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", ["rglru", "slstm"])
+def test_a_cell_exports_to_onnx(kind):
+    onnxruntime, layer, x = pytest.importorskip("onnxruntime"), make(kind), normal(2, 40, 3)
+    model = nn.to_onnx(lambda x: layer(x)[0], normal(3, 5, 3))
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    assert_close(session.run(None, {session.get_inputs()[0].name: x}), layer(x)[0])
