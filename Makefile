@@ -18,7 +18,7 @@ test: $(VENV)/.dev
 
 test-gpu: $(VENV)/.dev
 	timeout 3000 $(GPU_TESTS) $(ARGS)
-	timeout 600 compute-sanitizer --error-exitcode 1 $(GPU_TESTS) -k "150 and lstm and bfloat16"
+	timeout 600 compute-sanitizer --error-exitcode 1 $(GPU_TESTS) -k "33 and lstm"
 
 # Needs Python 3.12, and no GPU.
 test-gpu-compile: $(VENV)/.dev $(VENV)/.gpu-compile

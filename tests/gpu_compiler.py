@@ -22,7 +22,7 @@ GPUS = {
     "H100": (9, 0, 132, 227),
     "B200": (10, 0, 148, 227),
 }
-TOOLS = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")
+CUDA = Path(sysconfig.get_path("purelib"), "nvidia/cu13")
 
 
 class Kernel(NamedTuple):
@@ -72,15 +72,20 @@ def compile_for(gpu, function, *arguments, precision=None):
     types = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
     )
+    path = f"{CUDA / 'bin'}:{os.environ['PATH']}"
     with tempfile.TemporaryDirectory() as dumps:
-        settings = {"MOSAIC_GPU_DUMP_TO": dumps, "PATH": f"{TOOLS}:{os.environ['PATH']}"}
+        settings = {
+            "MOSAIC_GPU_DUMP_TO": dumps,
+            "MOSAIC_GPU_CUDA_ROOT": str(CUDA),
+            "PATH": path,
+        }
         with (
             mock.patch.dict(os.environ, settings),
             jax.default_device(device),  # Mosaic takes the architecture from this.
             jax.default_matmul_precision(precision),
         ):
             executable = jax.jit(function).lower(*types).compile(OPTIMISED)
-        reports = sorted(Path(dumps).glob("*.ptxas"), key=lambda path: path.stat().st_mtime_ns)
+        reports = sorted(Path(dumps).glob("*.ptxas"), key=lambda file: file.stat().st_mtime_ns)
         return Program(executable, list(map(_read_kernel, reports)))
 
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from child_process import run_python
 
 ROOT = Path(__file__).parent.parent
 MODULES = {
@@ -60,3 +61,13 @@ def test_a_users_own_cells_module_is_named(name, tmp_path):
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
     assert f"Python finds {path} first" in done.stderr
+
+
+def test_importing_starts_no_device_and_loads_nothing_heavy():
+    script = """
+import sys, nnlib
+from jax._src import xla_bridge
+heavy = {"jax.experimental.pallas", "optax", "chex", "matplotlib", "torch", "onnx", "tqdm"}
+print(xla_bridge.backends_are_initialized(), heavy & set(sys.modules))
+"""
+    assert run_python("-c", script) == "False set()\n"

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array
 
-from cells.backends import hopper, native, parallel, records, reference, xla
+from cells.backends import ampere, hopper, native, parallel, records, reference, xla
 from cells.backends.job import Gradients, Job, Result, Saved, Target, Wanted
 from cells.checks import Unmet
 from cells.quantized import dequantized
@@ -30,9 +30,10 @@ BACKENDS: dict[str, ModuleType] = {
     "xla": xla,
     "parallel": parallel,
     "native": native,
+    "ampere": ampere,
     "hopper": hopper,
 }
-KERNELS = {"cpu": ["native"], "cuda": ["hopper"]}  # What "auto" considers on a platform.
+KERNELS = {"cpu": ["native"], "cuda": ["ampere", "hopper"]}  # What "auto" considers on a platform.
 RUN_BY_CI = {("native", "linux", "x86_64")}  # A kernel, a system and a processor's architecture.
 CHECK = "`python -m nnlib.check`"
 

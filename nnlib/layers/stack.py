@@ -114,7 +114,7 @@ class Stack(Layer):
             mask: `[B, T]`, nonzero at live steps, in place of `lengths`. It may have holes.
             reset: `[B, T]`, nonzero at the first step of each separate sequence in a row.
             key: Turns on dropout and zoneout's noise.
-            backend: "auto", "reference", "xla", "native" or "hopper"; see `backend_for`.
+            backend: "auto", "reference", "xla", "native", "ampere" or "hopper"; see `backend_for`.
         """
         x = self._as_sequences(x)
         check_backend(backend)

@@ -1,15 +1,13 @@
 """One persistent kernel for the whole sequence on Hopper GPUs, and when it may be used."""
 
-import jax
 import jax.numpy as jnp
 
 from cells import equations
+from cells.backends.gpu.requirements import unmet_by_job, unmet_by_target
 from cells.backends.hopper.passes import backward as backward
 from cells.backends.hopper.passes import forward as forward
 from cells.backends.hopper.sizes import MAX_WIDTH
 from cells.backends.job import Job, Target
-
-OLDEST_JAX = 0, 11, 2
 
 
 def tune(job: Job, target: Target) -> None:
@@ -17,27 +15,21 @@ def tune(job: Job, target: Target) -> None:
 
 
 def unsupported_reason(job: Job, target: Target) -> str | None:
-    if job.x.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"the Hopper kernel needs bfloat16 or float16 input, not {job.x.dtype}"
-    if job.state[0].dtype != jnp.float32:
-        return f"the Hopper kernel needs a float32 state, not {job.state[0].dtype}"
-    if job.width > MAX_WIDTH:
-        return f"the Hopper kernel needs a hidden size of at most {MAX_WIDTH}, not {job.width}"
-    if job.extras:
-        return f"the Hopper kernel has no {job.extras[0]}"
-    if job.h_scale is not None:
-        return "the Hopper kernel has no recurrent_dropout"
-    if jax.__version_info__ < OLDEST_JAX:
-        oldest = ".".join(map(str, OLDEST_JAX))
-        return f"the Hopper kernel needs JAX {oldest} or later, not {jax.__version__}"
-    if target.platform != "cuda":
-        return f"it needs a Hopper GPU, but this is compiled for {target.platform}"
-    # One program may run on any of the devices.
-    others = (d for d in target.devices if getattr(d, "compute_capability", None) != "9.0")
-    return next((f"it needs a Hopper GPU, not {device.device_kind}" for device in others), None)
+    unmet = (
+        _unmet_by_hopper_alone(job)
+        or unmet_by_job(job, MAX_WIDTH)
+        or unmet_by_target(target, "a Hopper GPU", lambda capability: capability == 9)
+    )
+    return unmet and f"the Hopper kernel {unmet}"
 
 
 def why_not_auto(job: Job, target: Target) -> str | None:
     if job.cell not in (equations.LSTM, equations.GRU):
         return "another cell than the LSTM or the GRU may not compile in the Hopper kernel"
     return None
+
+
+def _unmet_by_hopper_alone(job: Job) -> str | None:
+    if job.x.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"needs bfloat16 or float16 input, not {job.x.dtype}"
+    return None if job.h_scale is None else "has no recurrent_dropout"

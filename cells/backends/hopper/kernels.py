@@ -15,7 +15,8 @@ from jaxtyping import Array, PyTree
 
 from cells.activations import activate, activate_by_tanh
 from cells.backends.backward import step_pullback
-from cells.backends.hopper import derived_rules, tiles
+from cells.backends.gpu.operations import rewrite, rewritten
+from cells.backends.hopper import tiles
 from cells.backends.hopper.layout import gate_order
 from cells.backends.hopper.mailbox import MAILBOX, close_mailbox, open_mailbox, receive, send
 from cells.backends.hopper.sizes import SEQUENCES, UNITS
@@ -24,8 +25,6 @@ from cells.backends.timeline import Index
 from cells.cell import Cell, Memory
 from cells.masking import advance, zero_unless
 from cells.weights import State
-
-derived_rules.register()
 
 
 def forward(
@@ -60,7 +59,7 @@ def forward(
             ]
 
             def update(old: State) -> tuple[State, None]:
-                memory, h = cell.update(old[1], *_activate(cell, totals))
+                memory, h = rewritten(lambda: cell.update(old[1], *_activate(cell, totals)))
                 return (h, memory), None
 
             (h, memory), _ = advance(update, state, cell.initial_state, live, carries_state)
@@ -106,7 +105,7 @@ def forward(
         plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         MAILBOX,
     ]
-    return tiles.launch(body, H, B, outputs, scratch)(xw, ut, h0, memory0, flags)
+    return tiles.launch(body, cell, H, B, outputs, scratch)(xw, ut, h0, memory0, flags)
 
 
 def backward(
@@ -143,12 +142,13 @@ def backward(
             plgpu.barrier_wait(arrived.at[slot])
             live, carries_state = read_flags(flags_s.at[slot])
             memory = _as_memory(cell, _read_tiles(m_s, slot))
-            gates = _activate(cell, _read_tiles(totals_s, slot))
-            return (
-                step_pullback(cell, memory, gates, live, carries_state),
-                read(dy_s.at[slot]),
-                carries_state,
-            )
+            totals = _read_tiles(totals_s, slot)
+
+            def prepare() -> Callable:
+                pull = step_pullback(cell, memory, _activate(cell, totals), live, carries_state)
+                return rewrite(pull, totals[0], memory)
+
+            return rewritten(prepare), read(dy_s.at[slot]), carries_state
 
         def apply(parity: int, taken: PyTree, d_h: Array, d_memory: Memory) -> PyTree:
             pull, d_output, carries_state = taken
@@ -211,7 +211,9 @@ def backward(
         plgpu.Barrier(num_arrivals=4, num_barriers=stages),
         MAILBOX,
     ]
-    return tiles.launch(body, H, B, outputs, scratch)(d_hs, d_memory, memories, totals, u, flags)
+    return tiles.launch(body, cell, H, B, outputs, scratch)(
+        d_hs, d_memory, memories, totals, u, flags
+    )
 
 
 def _block_rows(cell: Cell) -> list[int]:

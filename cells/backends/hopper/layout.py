@@ -8,6 +8,7 @@ are ordered (block, gate, unit), with the recurrent gates first. Where nothing n
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from cells.backends.gpu.padding import pad_to_multiple
 from cells.backends.hopper.sizes import SEQUENCES, UNITS
 from cells.backends.job import Job
 from cells.cell import Cell, by_gate, join
@@ -30,25 +31,19 @@ def _reorder(gates: Array, old: list[int], new: list[int]) -> Array:
     return gates if old == new else join([by_gate(old, gates)[j] for j in new])
 
 
-def _pad(x: Array, axis: int, multiple: int, mode: str) -> Array:
-    widths = [(0, 0)] * x.ndim
-    widths[axis] = 0, -x.shape[axis] % multiple
-    return jnp.pad(x, widths, mode)
-
-
 def _by_block(x: Array, width: int, mode: str) -> Array:
     """From parts [..., parts * H] to the order (block, part, unit), with H padded to whole blocks.
 
     Values are padded with copies of the last unit. A cell may be NaN at zero, and zero weights
     would not keep that from the real units.
     """
-    parts = _pad(x.reshape(*x.shape[:-1], -1, width), -1, UNITS, mode)
+    parts = pad_to_multiple(x.reshape(*x.shape[:-1], -1, width), -1, UNITS, mode)
     return parts.reshape(*parts.shape[:-1], -1, UNITS).swapaxes(-2, -3).reshape(*x.shape[:-1], -1)
 
 
 def pack(x: Array, job: Job, mode: str) -> Array:
     """From [..., B, parts * H] to the kernels' layout."""
-    return _pad(_by_block(x, job.width, mode), -2, SEQUENCES, mode).mT
+    return pad_to_multiple(_by_block(x, job.width, mode), -2, SEQUENCES, mode).mT
 
 
 def unpack(packed: Array, job: Job) -> Array:
@@ -60,10 +55,10 @@ def unpack(packed: Array, job: Job) -> Array:
 
 def pack_recurrent(job: Job) -> Array:
     columns = _by_block(job.weights.recurrent.astype(job.x.dtype), job.width, "edge")
-    return _pad(columns, 0, UNITS, "constant")
+    return pad_to_multiple(columns, 0, UNITS, "constant")
 
 
 def pack_flags(job: Job) -> Array:
     always = jnp.ones(job.x.shape[:2], bool)
     flags = [always if flag is None else flag[..., 0] for flag in (job.live, job.carries_state)]
-    return _pad(jnp.stack(flags, 1).astype(jnp.float32), -1, SEQUENCES, "edge")
+    return pad_to_multiple(jnp.stack(flags, 1).astype(jnp.float32), -1, SEQUENCES, "edge")

@@ -26,8 +26,7 @@ from cells.precision import matmul
 def kernel(name: str, cell: Cell) -> Callable[..., list[Array]]:
     from cells.backends.hopper import kernels  # Pallas is slow to import.
 
-    # The kernels' indices are 32 bits wide.
-    return sequential_vmap(jax.enable_x64(False)(partial(getattr(kernels, name), cell)))
+    return sequential_vmap(partial(getattr(kernels, name), cell))
 
 
 def forward(job: Job, tuning: None, save: bool) -> tuple[Result, Saved | None]:

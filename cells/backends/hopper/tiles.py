@@ -1,7 +1,7 @@
 """Tiles of 64 units by 16 sequences: shared memory, tensor cores, and the launch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from cells.backends.gpu import launching
+from cells.backends.gpu.launching import Ref as Ref
+from cells.backends.gpu.launching import span
 from cells.backends.hopper.sizes import SEQUENCES, UNITS
 from cells.backends.timeline import Index
+from cells.cell import Cell
 
 F32 = jnp.float32
-Ref = Any  # Pallas has several classes of reference, and exports no common one.
 Tree = TypeVar("Tree")
 # Inside `pmap` or `shard_map`, an axis of the user's with the same name would be read instead.
 BLOCK_AXIS, CLUSTER_AXIS = "nnlib.hopper.block", "nnlib.hopper.cluster"
@@ -32,7 +35,7 @@ def smem(shape: tuple[int, ...], dtype: DTypeLike) -> pl.MemoryRef:
 
 
 def tile(j: Index) -> pl.Slice | slice:
-    return pl.ds(j * UNITS, UNITS)
+    return span(j, UNITS)
 
 
 def read(ref: Ref, optimized: bool = True) -> Array:
@@ -84,23 +87,22 @@ def loop_by_parity(steps: int, step: Callable[[Index, int, Tree], Tree], carry: 
 
 def position() -> tuple[Array, pl.Slice | slice]:
     """This block's place in its cluster, and the cluster's sequences."""
-    return lax.axis_index(BLOCK_AXIS), pl.ds(lax.axis_index(CLUSTER_AXIS) * SEQUENCES, SEQUENCES)
+    return lax.axis_index(BLOCK_AXIS), span(lax.axis_index(CLUSTER_AXIS), SEQUENCES)
 
 
 def launch(
     body: Callable[..., None],
+    cell: Cell,
     width: int,
     batch: int,
     outputs: Sequence[tuple[tuple[int, ...], DTypeLike]],
     scratch: Sequence[object],
 ) -> Callable[..., list[Array]]:
-    return plgpu.kernel(
+    return launching.launch(
         body,
-        out_type=[jax.ShapeDtypeStruct(*output) for output in outputs],
-        scratch_types=scratch,
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
-        ),
+        [jax.ShapeDtypeStruct(*output) for output in outputs],
+        scratch,
+        approximate=cell.tolerates_rounded_gates,
         grid=(batch // SEQUENCES,),
         grid_names=(CLUSTER_AXIS,),
         cluster=(width // UNITS,),
