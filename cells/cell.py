@@ -1,10 +1,10 @@
 """A recurrent cell as a few pointwise equations, which every back end can run."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import cloudpickle
 import jax
@@ -50,7 +50,8 @@ class Cell:
     recurrent: tuple[int, ...]
     initial: float | tuple[float, ...]
     backward: Callable[..., Pullback] | None
-    parameters: tuple[tuple[str, Callable[..., Array]], ...]
+    parameters: tuple[tuple[str, Callable[..., Array]], ...] = field(compare=False)
+    parameter_ids: tuple[tuple[str, int], ...]  # In their place, so that a copy equals the cell.
     products: tuple[tuple[int, ...], ...]  # The gates of each recurrent product. The first reads h.
     holds_tracer: bool
     h_is_memory: bool
@@ -81,6 +82,7 @@ class Cell:
             backward=backward,
             parameters=_initializers(parameters),
         )
+        vars(self).update(parameter_ids=tuple((name, id(init)) for name, init in self.parameters))
         found = check_pointwise(update, self.initial, len(gates), list(dict(self.parameters)))
         vars(self).update(found._asdict(), products=(self.recurrent,) if self.recurrent else ())
 
@@ -93,10 +95,6 @@ class Cell:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, parameters=cloudpickle.loads(state["parameters"]))
-
-    def __deepcopy__(self, memo: dict) -> Self:
-        """It never changes, and a copy of its initializers would not equal them."""
-        return self
 
     @property
     def initial_state(self) -> tuple[float, float | tuple[float, ...]]:

@@ -77,6 +77,7 @@ def make(kind, input_size=3, hidden_size=4, **options):
 def settings_of_a_step(draw, kinds=("lstm", "gru", "rnn", *CELLS), head_sizes=(3, 5)):
     """The arguments of `make`, for any combination of what changes a step's equations."""
     kind, heads = draw(st.sampled_from(kinds)), draw(st.sampled_from([1, 1, 2, 3]))
+    heads = 1 if kind == "decaying" else heads
     size, activations = (
         st.sampled_from(head_sizes).map(lambda n: n * heads),
         st.sampled_from(list(NAMED)),

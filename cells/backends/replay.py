@@ -126,7 +126,7 @@ def _by_hand_backward(cell: Cell, saved: PyTree, d_results: tuple[Memory, Array]
     if len(d) != len(given):
         needed = f"{len(given)} gradients: the memory's, each gate's and each parameter's"
         raise ValueError(f"{cell}'s backward needs to give {needed}, but gave {len(d)}.")
-    d = jax.tree.map(lambda x, d: jnp.full_like(x, d), given, list(d))  # It may give a plain 0.
+    d = jax.tree.map(lambda x, d: jnp.full_like(x, 0 if d is None else d), given, list(d))
     return tuple(d[:count]), dict(zip(dict(cell.parameters), d[count:], strict=True))
 
 

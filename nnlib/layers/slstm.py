@@ -77,6 +77,11 @@ class SLSTM(Stack):
         if self.zoneout:
             raise Unmet("no zoneout, which would part c and n from their scale m", self.zoneout)
 
+    def _to_learned(self, initial: State) -> State:
+        """`n` starts at 1, since an empty memory has no gradient."""
+        h, (c, n, m) = initial
+        return h, (c, n + 1, m)
+
     def _to_state(self, parts: State) -> SLSTMState:
         return SLSTMState(parts[0], *parts[1])
 

@@ -158,7 +158,7 @@ class Stack(Layer):
         """The state `[B, layers * directions, H]` that sequences start from; None drops B."""
         sizes = batch_size if isinstance(batch_size, Sequence) else [batch_size]
         batch, dtype = () if batch_size is None else sizes, wide_dtype(self.weights[0].input.dtype)
-        if self.weights[0].initial is None:
+        if all(each.initial is None for each in self.weights):
             leading = *batch, len(self.weights)
             return self._to_state(initial_state(self.cell, self.weights[0], leading, dtype))
         states = [initial_state(self.cell, _unwrapped(w), (*batch, 1), dtype) for w in self.weights]
@@ -249,6 +249,10 @@ class Stack(Layer):
         if unknown := settings.keys() - (Stack.__dataclass_fields__.keys() - {"weights"}):
             raise TypeError(f"{name} has no setting {', '.join(sorted(unknown))}.")
         empty = cls(weights=(), **own, **settings)
+        if not empty.cell.recurrent and (heads > 1 or empty.recurrent_dropout):
+            raise Unmet(
+                "a recurrent matrix for heads or recurrent_dropout to act on", "a cell with none"
+            )
         if empty.dropout and layers == 1:
             _warn_of_idle_dropout(name)
 

@@ -139,6 +139,7 @@ def check(seed):
     backend = "auto" if seed < 4 else rng.choice(["auto", "auto", "native", "xla"])
     settings = {name: rng.random() < 0.25 for name in ("reverse", "time_major", "remat")}
     kind, extra = rng.choice(["lstm", "gru", "rnn", "scattered", "decaying"]), rng.choice(EXTRAS)
+    extra = {} if kind == "decaying" and "heads" in extra else extra
     layer = make(kind, 3, 3, **settings, **extra)
     flags = [name for name in ("mask", "reset") if rng.random() < 0.5]
     x, choice = normal(2, 4, 3, seed=seed), np.int32(rng.randrange(2))

@@ -79,6 +79,7 @@ def test_a_hand_written_backward_pass_may_give_a_plain_zero_but_not_too_few():
         return jax.grad(lambda f: f(normal(3, 3))[0].sum())(layer).weights[0].bias
 
     assert gradient(lambda d: (d[0] + d[1], d[0], 0.0)).tolist() == [3] * 4 + [0] * 4
+    assert gradient(lambda d: (d[0] + d[1], None, d[0])).tolist() == [0] * 4 + [3] * 4
     with pytest.raises(ValueError, match="3 gradients.* but gave 2"):
         gradient(lambda d: d)
 
@@ -109,8 +110,26 @@ def test_a_cell_that_is_infinite_only_on_padding_has_the_gradients_of_the_live_s
 
 def test_a_layer_with_parameters_can_be_pickled_and_copied():
     layer, x = make("decaying"), normal(5, 3)
-    assert_close(pickle.loads(pickle.dumps(layer))(x), layer(x), 0)
-    assert jax.tree.structure(copy.deepcopy(layer)) == jax.tree.structure(layer)
+    for again in pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer):
+        assert jax.tree.structure(again) == jax.tree.structure(layer)
+        assert_close(again(x), layer(x), 0)
+
+
+def test_only_some_layers_of_a_stack_may_have_a_learned_state():
+    below, above, x = make("gru"), make("gru", 4, learn_initial_state=True), normal(5, 3)
+    assert_close(nn.GRU(weights=below.weights + above.weights)(x)[0], above(below(x)[0])[0])
+
+
+def test_all_of_an_slstms_learned_state_has_a_gradient():
+    layer = nn.SLSTM.init(KEY, 3, 4, learn_initial_state=True)
+    (d,) = jax.grad(lambda f: f(normal(2, 5, 3))[0].sum())(layer).weights
+    assert all(leaf.any() for leaf in jax.tree.leaves(d.initial))
+
+
+@pytest.mark.parametrize("setting", [{"heads": 2}, {"recurrent_dropout": 0.5}])
+def test_settings_of_a_recurrent_matrix_are_refused_without_one(setting):
+    with pytest.raises(ValueError, match="MinGRU.init needs a recurrent matrix"):
+        nn.MinGRU.init(KEY, 3, 4, **setting)
 
 
 def test_weights_must_hold_what_the_cell_names():
