@@ -62,7 +62,8 @@ def scan(
     """
     x, state = jax.tree.map(_as_strongly_typed, (x, state))
     shape = _check_sequences(x, state)
-    state = with_rows_like(jax.tree.leaves(x)[0], state)
+    for leaf in jax.tree.leaves((x, state)):
+        x, state = with_rows_like(leaf, (x, state))
     lengths, mask, reset = as_padding(shape, lengths, mask, reset)
     step = partial(_checked, step, shape[0])
     loop = partial(_in_segments if remat else lax.scan, reverse=reverse)

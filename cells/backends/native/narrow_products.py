@@ -34,11 +34,12 @@ from cells.backends.native.products import (
     fill_panel,
     multiply,
 )
-from cells.backends.native.views import INTEGERS, VECTOR, View, bitcast, reduce_lanes, splat
+from cells.backends.native.views import INTEGERS, VECTOR, View, reduce_lanes, splat
 from cells.quantized import GROUP, LARGEST
 
 BLOCK_ROWS = LANES // STRIP_ROWS * STRIP_ROWS  # Whole strips, and at most one vector.
 BYTES_DEEP, BYTES_WIDE = 4096, 512  # A block of int8 products. Its sums cannot overflow.
+FINE_STEPS = 2 * LARGEST  # In one step of a coarse row.
 
 
 def pack_pairs(target: View, source: View) -> None:
@@ -85,54 +86,65 @@ def multiply_outer_pairs(c: View, rows: View, d: View, add: Value) -> None:
 
 @partial(routine, shared=True)
 def multiply_bytes(c: View, a: View, b: View, scales: View, add: Value) -> None:
-    """`b` holds groups of int8, and its columns' `scales`. Each row of `a` gets its own scale."""
-    block, sums = (
-        _on_the_stack(STRIP_ROWS, BYTES_DEEP // GROUP),
-        _on_the_stack(STRIP_ROWS, BYTES_WIDE),
-    )
-    row_scales, offsets = _on_the_stack(STRIP_ROWS, LANES), _on_the_stack(STRIP_ROWS, LANES)
-    for rows in pieces(0, a.shape[0], STRIP_ROWS):
+    """`b` holds groups of int8, and its columns' `scales`.
+
+    Each row of `a` becomes two rows of bytes, a coarse and a fine one. With the first alone, one
+    large feature would round all the others to zero.
+    """
+    block = _on_the_stack(STRIP_ROWS, BYTES_DEEP // GROUP)
+    sums, offsets = _on_the_stack(STRIP_ROWS, BYTES_WIDE), _on_the_stack(STRIP_ROWS, LANES)
+    row_scales = _on_the_stack(STRIP_ROWS // 2, LANES)
+
+    def exact(n: Value, column: Value) -> Value:
+        integers = sums.vector(n, column, of=INTEGERS) - offsets.vector(n, of=INTEGERS)
+        return Value(emit().sitofp(integers.raw, VECTOR))
+
+    for rows in pieces(0, a.shape[0], STRIP_ROWS // 2):
         count = rows.stop - rows.start
         for ks in pieces(0, a.shape[1], BYTES_DEEP):
             for n in span(0, count):
-                row_scales[n], offsets[n] = _quantize_row(block[n], a[rows.start + n, ks])
-            groups = block[:count, : (ks.stop - ks.start + (GROUP - 1)) // GROUP]
+                row_scales[n] = _quantize_row(
+                    block[2 * n :], offsets[2 * n :], a[rows.start + n, ks]
+                )
+            groups = block[: 2 * count, : (ks.stop - ks.start + (GROUP - 1)) // GROUP]
             for columns in pieces(0, c.shape[1], BYTES_WIDE):
                 width, target = columns.stop - columns.start, c[rows, columns]
                 weights = b[ks.start // GROUP :, columns]
-                multiply(sums[:count, :width], groups, weights, add=False, numbers="int8")
+                multiply(sums[: 2 * count, :width], groups, weights, add=False, numbers="int8")
                 for n in span(0, count):
                     for column in span(0, width, LANES):
-                        exact = sums.vector(n, column, of=INTEGERS) - offsets.vector(n, of=INTEGERS)
+                        total = exact(2 * n, column) + exact(2 * n + 1, column) * (1 / FINE_STEPS)
                         scale = row_scales.vector(n) * scales.vector(columns.start + column)
-                        result = Value(emit().sitofp(exact.raw, VECTOR)) * scale
                         old = where(splat(add | (ks.start > 0)), target.vector(n, column), 0)
-                        target[n, column] = old + result
+                        target[n, column] = old + total * scale
 
 
-def _quantize_row(target: View, row: View) -> tuple[Value, Value]:
-    """Returns its scale, which is NaN unless all is finite, and what the weights' offset adds."""
+def _quantize_row(targets: View, offsets: View, row: View) -> Value:
+    """Write two rows, and what the weights' offset adds to the sums of each.
+
+    Returns their scale, which is NaN unless all is finite.
+    """
     largest, poison = (Variable(constant(0, VECTOR)) for _ in range(2))
-    total, size = Variable(constant(0, INTEGERS)), as_value(row.shape[0])
+    totals, size = [Variable(constant(0, INTEGERS)) for _ in range(2)], as_value(row.shape[0])
     for k in span(0, size, LANES):
         x = row.vector(k, only=size - k)
-        largest.value, poison.value = (
-            _larger(largest.value, intrinsic("fabs", x)),
-            poison.value + x * 0,
-        )
+        largest.value = _larger(largest.value, intrinsic("fabs", x))
+        poison.value += x * 0
     # The floor keeps the reciprocal finite.
     top = at_least(splat(reduce_lanes(_larger, largest.value)), 1e-30)
     factor = LARGEST / top
     for k in span(0, size, LANES):
-        scaled = row.vector(k, only=size - k) * factor
-        rounded = intrinsic("roundeven", where(scaled == scaled, scaled, 0))
-        integers = Value(emit().fptosi(rounded.raw, INTEGERS))
-        replace(target, element=BYTE).store(k, words.as_bytes(integers))
-        total.value += integers
-    offset = splat(reduce_lanes(Value.__add__, total.value)) * words.BYTE_OFFSET
-    return top * (1 / LARGEST) + splat(reduce_lanes(Value.__add__, poison.value)), bitcast(
-        offset, VECTOR
-    )
+        rest = row.vector(k, only=size - k) * factor
+        rest = where(rest == rest, rest, 0)
+        for n, total in enumerate(totals):
+            rounded = intrinsic("roundeven", rest)
+            integers = Value(emit().fptosi(rounded.raw, INTEGERS))
+            replace(targets[n], element=BYTE).store(k, words.as_bytes(integers))
+            total.value += integers
+            rest = (rest - rounded) * FINE_STEPS
+    for n, total in enumerate(totals):
+        offsets[n].store(0, splat(reduce_lanes(Value.__add__, total.value)) * words.BYTE_OFFSET)
+    return top * (1 / LARGEST) + splat(reduce_lanes(Value.__add__, poison.value))
 
 
 def _larger(x: Value, y: Value) -> Value:

@@ -39,6 +39,8 @@ def encode(name: str, value: object) -> tuple[Entry, np.ndarray | None]:
             value = jax.random.key_data(value)
         else:
             entry = {"kind": "jax", "weak": value.weak_type}
+    elif isinstance(value, np.ma.MaskedArray):
+        raise Unmet("a masked array's data and mask as two arrays", f"one at {name}", TypeError)
     elif isinstance(value, np.ndarray | np.generic) and _is_numeric(value.dtype):
         entry = {"kind": "numpy" if isinstance(value, np.ndarray) else "scalar"}
     else:

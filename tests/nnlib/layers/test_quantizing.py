@@ -13,7 +13,7 @@ from recurrent_oracle import assert_close, make, normal, random_state, run_batch
 import nnlib as nn
 from cells.quantized import Quantized, is_quantized
 
-ROUNDED_ROWS = 0.02  # The kernel also rounds `x` and `h`, to one part in 254 of a row's largest.
+ROUNDED_ROWS = 2e-4  # The kernel also rounds `x` and `h`, to 16 bits of a row's largest.
 
 
 def as_floats(tree):
@@ -66,7 +66,7 @@ def test_a_processor_without_byte_products_gives_the_same():
 import runpy
 from cells.backends.native import host
 host.FEATURES["avx512vnni"] = False
-runpy.run_path({__file__!r})["test_a_quantized_layer_follows_the_loop"]("gru", {{}}, "native", 0.02)
+runpy.run_path({__file__!r})["test_a_quantized_layer_follows_the_loop"]("gru", {{}}, "native", 2e-4)
 """
     run_python("-c", script)
 
@@ -79,6 +79,13 @@ def test_what_is_not_finite_spoils_its_own_sequence_and_no_other(value):
     assert np.isnan(outputs[1, 2:]).any() or value == np.inf
     assert_close(outputs[::2], as_floats(layer)(x[::2])[0], ROUNDED_ROWS)
     assert np.isnan(Quantized.of(np.float32([[value], [1]])).dequantize()).all()
+
+
+def test_one_large_feature_does_not_hide_the_others():
+    layer, x = make("gru", 5, 8), normal(2, 4, 5) * np.float32([1000, 1, 1, 1, 1])
+    layer.weights[0].input[0] = 0
+    layer = nn.quantize(layer)
+    assert_close(layer(x), as_floats(layer)(x), 0.03)
 
 
 def test_a_whole_model_keeps_its_other_leaves_and_saves_and_loads(tmp_path):

@@ -272,3 +272,8 @@ def test_keys_of_bytes_come_back_and_keys_of_another_class_need_like(tmp_path):
     assert nn.load(path, {frozenset([1]): 0}) == sets
     with pytest.raises(ValueError, match="like= to supply the type of the keys"):
         nn.load(path)
+
+
+def test_a_masked_array_is_refused_since_its_mask_would_be_lost(tmp_path):
+    with pytest.raises(TypeError, match="data and mask as two arrays.*/scores"):
+        nn.save(tmp_path / "file", {"scores": np.ma.masked_array([1.0], [True])})
