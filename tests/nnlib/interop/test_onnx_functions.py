@@ -69,6 +69,12 @@ def test_the_tagger_runs_at_other_batch_sizes_and_lengths(assert_agree, monkeypa
     assert_agree(model, scores, batch("extraordinarily"))
 
 
+def test_a_cell_may_gate_the_memory_that_it_returns(assert_agree):
+    cell = nn.Cell(lambda c, z, o: (c := c + z, o * c), ("tanh", "sigmoid"))
+    layer = drawn(nn.Recurrent.init, cell, 3, 4)
+    assert_agree(nn.to_onnx(lambda x: layer(x), normal(2, 5, 3)), layer, normal(3, 4, 3))
+
+
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
