@@ -7,6 +7,7 @@ import os
 import re
 import sysconfig
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -32,6 +33,7 @@ class Kernel(NamedTuple):
     spilled_bytes: int
     loop_cycles: int  # The issue cycles of one iteration of its longest loop.
     assembly: str
+    ptx: str
 
 
 class Program(NamedTuple):
@@ -72,21 +74,24 @@ def compile_for(gpu, function, *arguments, precision=None):
     types = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
     )
-    path = f"{CUDA / 'bin'}:{os.environ['PATH']}"
+    with compiling_on(device) as dumps, jax.default_matmul_precision(precision):
+        executable = jax.jit(function).lower(*types).compile(OPTIMISED)
+        reports = sorted(dumps.glob("*.ptxas"), key=lambda file: file.stat().st_mtime_ns)
+        return Program(executable, list(map(_read_kernel, reports)))
+
+
+@contextmanager
+def compiling_on(device):
+    """Yields the folder that gets the assembler's reports."""
     with tempfile.TemporaryDirectory() as dumps:
         settings = {
             "MOSAIC_GPU_DUMP_TO": dumps,
             "MOSAIC_GPU_CUDA_ROOT": str(CUDA),
-            "PATH": path,
+            "PATH": f"{CUDA / 'bin'}:{os.environ['PATH']}",
         }
-        with (
-            mock.patch.dict(os.environ, settings),
-            jax.default_device(device),  # Mosaic takes the architecture from this.
-            jax.default_matmul_precision(precision),
-        ):
-            executable = jax.jit(function).lower(*types).compile(OPTIMISED)
-        reports = sorted(Path(dumps).glob("*.ptxas"), key=lambda file: file.stat().st_mtime_ns)
-        return Program(executable, list(map(_read_kernel, reports)))
+        # Mosaic takes the architecture from the default device.
+        with mock.patch.dict(os.environ, settings), jax.default_device(device):
+            yield Path(dumps)
 
 
 def loop_launches(executable):
@@ -113,7 +118,9 @@ def _read_kernel(report):
         for what in ("registers", "bytes spill stores")
     )
     assembly = report.with_suffix(".sass_ctrl").read_text()
-    return Kernel(registers, spilled, _loop_cycles(assembly), assembly)
+    return Kernel(
+        registers, spilled, _loop_cycles(assembly), assembly, report.with_suffix(".ptx").read_text()
+    )
 
 
 def _loop_cycles(assembly):

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from child_process import run_python
-from gpu_compiler import GPUS, compile_for, loop_launches
+from gpu_compiler import GPUS, compile_for, compiling_on, devices, loop_launches
 from jax import lax
 from recurrent_oracle import make
 
@@ -95,11 +95,36 @@ def test_an_ensemble_is_one_launch_each_way():
     assert loop_launches(program.executable) == 0
 
 
-def test_inference_stores_only_the_outputs():
-    layer, x = make("lstm", 64, 64), shaped(8, 6, 64)
+@pytest.fixture(scope="module")
+def inference():
+    layer, x = make("lstm", 64, 128), shaped(8, 6, 64)
     (kernel,) = compile_for("H100", lambda f, x: f(x, backend="ampere")[0], layer, x).kernels
-    # Two stores write a tile: `h` at each of a trip's two steps and after them, and the last state.
-    assert len(re.findall(r" STG?\.E", kernel.assembly)) <= 2 * (6 + 3)
+    return kernel
+
+
+def test_inference_stores_only_the_outputs_and_the_last_state(inference):
+    # Two stores write a tile. At most, all six steps are unrolled, and one is written twice.
+    assert 0 < len(re.findall(r" STG?\.E", inference.assembly)) <= 2 * (7 + 2)
+
+
+def test_every_thread_arrives_at_the_barriers(inference):
+    """They are all that orders a warpgroup's own warps, which the interpreter cannot tell apart."""
+    (counted,) = re.findall(r"mbarrier\.init.*, (\S+);", inference.ptx)
+    assert counted == "256" or re.search(rf"mov.*{counted}, 256;", inference.ptx)
+    arrivals = re.findall(r".*mbarrier\.arrive.*", inference.ptx)
+    assert arrivals and not any("@" in line for line in arrivals)  # None has a predicate.
+
+
+def test_ampere_compiles_for_two_gpus_under_shard_map():
+    mesh = jax.sharding.Mesh(devices("H100", 2), ("batch",))
+    layer, rows = make("gru", 5, 20), jax.P("batch")
+    run = jax.shard_map(
+        lambda f, x: f(x, backend="ampere")[0], mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows
+    )
+    x = jax.ShapeDtypeStruct((6, 4, 5), jnp.bfloat16, sharding=jax.NamedSharding(mesh, rows))
+    with compiling_on(mesh.devices[0]):
+        text = jax.jit(jax.grad(lambda f, x: run(f, x).sum())).lower(layer, x).compile().as_text()
+    assert text.count('custom_call_target="mosaic_gpu') == 2 and "all-gather" not in text
 
 
 def every_operation(memory, a, b):
