@@ -130,13 +130,13 @@ FUNCTIONS: Functions = {
     "log2": lambda x, **_: jnp.log(x) / math.log(2),
     # ONNX Runtime's Sigmoid is exact only absolutely, so its logarithm would be far off. Inside a
     # loop, its fusion of `1 / x * y` can lose `y`.
-    "logistic": lambda x, *, out: node("Reciprocal", 1 + jnp.exp(-x), like=out),
+    "logistic": lambda x, *, out, **_: node("Reciprocal", 1 + jnp.exp(-x), like=out),
     "ne": lambda x, y, **_: ~(x == y),
     "neg": lambda x, *, out: node("Neg", x, like=out) if x.dtype.kind != "u" else 0 - x,
     "one_minus_square": lambda x, **_: (1 + x) * (1 - x),
     "rem": _rem,
     "round": _round,
-    "rsqrt": lambda x, *, out: node("Reciprocal", jnp.sqrt(x), like=out),
+    "rsqrt": lambda x, *, out, **_: node("Reciprocal", jnp.sqrt(x), like=out),
     "select_n": _select_n,
     "sign": lambda x, *, out: where(x != x, x, node("Sign", x, like=out)),
     "square": lambda x, **_: x * x,
