@@ -136,6 +136,8 @@ def _proven_speedup(name: str, job: Job, target: Target) -> float | str:
             return math.inf
         if record is None:
             return f"{name} is untried on {model} with these versions of nnlib and JAX; run {CHECK}"
+        if missing := [each for each in records.features(job) if each not in record.compared]:
+            return f"{CHECK} did not try {name} with {missing[0]}"
         speedups.append(record.speedup(job))
         if speedups[-1] <= 1:
             return f"{CHECK} did not find {name} faster on {model} at such a dtype and shape"

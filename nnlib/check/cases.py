@@ -1,9 +1,45 @@
 """The layers and sizes that a kernel is tried on. It is spared those that it refuses."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from cells import Cell
+from nnlib.layers import GRU, LSTM, Recurrent
 
 DTYPES = "float32", "bfloat16", "float16"
+
+
+def _update(memory: tuple[Array, Array], a: Array, b: Array, c: Array, decay: Any = 0.9) -> PyTree:
+    fast = a * memory[0] + (1 - a) * b
+    slow = decay * memory[1] + 0.1 * fast
+    return (fast, slow), jnp.tanh(slow + c)
+
+
+_custom = partial(Cell, _update, ("sigmoid", "tanh", None), recurrent=(0, 1), initial=(0.0, 0.5))
+LAYERS: dict[str, Callable[..., PyTree]] = {
+    "lstm": LSTM.init,
+    "gru": GRU.init,
+    "custom": partial(Recurrent.init, cell=_custom()),
+}
+# Each of a job's `records.features`, besides its cell: a layer, and the arguments for it.
+SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "recurrent_dropout": ("gru", {"recurrent_dropout": 0.25}),
+    "zoneout": ("lstm", {"zoneout": 0.25}),
+    "layer_norm": ("lstm", {"layer_norm": True}),
+    "projection": ("lstm", {"projection": 20}),
+    "peephole": ("lstm", {"peephole": True}),
+    "reset_after=False": ("gru", {"reset_after": False}),
+    "heads": ("gru", {"heads": 2}),
+    "learn_initial_state": ("lstm", {"learn_initial_state": True}),
+    "recurrent=()": ("custom", {"cell": _custom(recurrent=())}),
+    "parameters": ("custom", {"cell": _custom(parameters={"decay": jax.nn.initializers.ones})}),
+}
 
 
 class Case(NamedTuple):
@@ -18,10 +54,16 @@ class Case(NamedTuple):
     batch: int
     width: int
     timed: bool = False
-    recurrent_dropout: float = 0.0
+    setting: str | None = None  # One of `SETTINGS`.
+
+    @property
+    def features(self) -> list[str]:
+        """As `records.features` names them."""
+        return [f"{self.cell} cells", *filter(None, [self.setting])]
 
     def __str__(self) -> str:
-        return f"{self.cell}, {self.dtype}, T = {self.steps}, B = {self.batch}, H = {self.width}"
+        layer = f"{self.cell} with {self.setting}" if self.setting else self.cell
+        return f"{layer}, {self.dtype}, T = {self.steps}, B = {self.batch}, H = {self.width}"
 
 
 # A GPU kernel differs for each multiple of 64 units. Odd sizes need padding.
@@ -37,7 +79,11 @@ def cases_for(platform: str) -> list[Case]:
     return [
         *(Case(*kind, *shape) for kind in kinds for shape in COMPARED_SHAPES),
         *(Case("custom", dtype, 7, 19, 50) for dtype in DTYPES),
-        *(Case("gru", dtype, 7, 19, 50, recurrent_dropout=0.25) for dtype in DTYPES),
+        *(
+            Case(cell, dtype, 7, 19, 50, setting=name)
+            for name, (cell, _) in SETTINGS.items()
+            for dtype in DTYPES[:2]
+        ),
         *(Case("lstm", dtype, 10_000, 3, 64) for dtype in DTYPES),  # Small errors may add up.
         *(Case(*kind, *shape, timed=True) for kind in kinds for shape in TIMED_SHAPES[platform]),
     ]

@@ -71,7 +71,8 @@ def _check(kernel: str, device: Device, timeout: float, with_pytorch: bool) -> b
         return True
 
     timings = {case: outcome.timing for case, outcome in ran.items() if outcome.timing}
-    record = Record(*identity, failure, () if failure else tuple(timings.values()))
+    compared = tuple(sorted({feature for case in ran for feature in case.features}))
+    record = Record(*identity, failure, compared, tuple(timings.values()))
     path = records.user_folder() / records.file_name(kernel, device.model)
     files.replace(path, [record.to_json().encode()])
     print(f"Stored in {path}", file=sys.stderr)

@@ -9,10 +9,13 @@ TURN_SECONDS = 0.03
 
 
 def seconds_a_call(*contenders: Callable[[], object]) -> list[float]:
-    """The median of each one's turns. A call must wait for its result."""
-    calls = [1 + int(TURN_SECONDS / min(timeit.repeat(run, number=1))) for run in contenders]
-    turns = [
-        [timeit.timeit(run, number=n) / n for run, n in zip(contenders, calls, strict=True)]
-        for _ in range(TURNS)
-    ]
+    """The median of each one's turns, after one to warm up. A call must wait for its result."""
+    _, *turns = ([_turn(run) for run in contenders] for _ in range(1 + TURNS))
     return [statistics.median(seconds) for seconds in zip(*turns, strict=True)]
+
+
+def _turn(run: Callable[[], object]) -> float:
+    calls: list[float] = []
+    while sum(calls) < TURN_SECONDS:
+        calls.append(timeit.timeit(run, number=1))
+    return statistics.median(calls)

@@ -1,6 +1,6 @@
 """What a child process does: find the devices, and try one kernel on one of them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,13 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from cells import Cell
 from cells.backends.choice import KERNELS, Unsupported
 from cells.backends.job import Target
 from cells.backends.records import Timing, device_models
-from nnlib.check.cases import Case
+from nnlib.check.cases import LAYERS, SETTINGS, Case
 from nnlib.check.timing import seconds_a_call
-from nnlib.layers import GRU, LSTM, Recurrent
 
 RUNS = 10  # A race may spoil only some.
 
@@ -105,14 +103,10 @@ def _draw(case: Case) -> PyTree:
     def normal(types: PyTree, scale: float = 1.0) -> PyTree:
         return jax.tree.map(lambda a: scale * rng.standard_normal(a.shape, np.float32), types)
 
-    custom = partial(Recurrent.init, cell=_CUSTOM)
-    init: dict[str, Callable] = {"lstm": LSTM.init, "gru": GRU.init, "custom": custom}
-    settings = {"bidirectional": not case.timed, "recurrent_dropout": case.recurrent_dropout}
+    settings, key = SETTINGS[case.setting][1] if case.setting else {}, jax.random.key(0)
     sizes = {"input_size": case.width, "hidden_size": case.width}
-    key = jax.random.key(0)
-    layer = normal(
-        jax.eval_shape(partial(init[case.cell], **sizes, **settings), key), case.width**-0.5
-    )
+    init = partial(LAYERS[case.cell], **sizes, **settings, bidirectional=not case.timed)
+    layer = normal(jax.eval_shape(init, key), case.width**-0.5)
     x = rng.standard_normal((*shape, case.width), np.float32)
     if case.timed:
         return layer, x.astype(case.dtype), None, {}
@@ -120,12 +114,3 @@ def _draw(case: Case) -> PyTree:
     x[~mask] = np.nan
     state = normal(layer.initial_state(case.batch))
     return layer, x.astype(case.dtype), state, {"mask": mask, "reset": reset, "key": key}
-
-
-def _two_memories(memory: tuple[Array, Array], a: Array, b: Array, c: Array) -> PyTree:
-    fast = a * memory[0] + (1 - a) * b
-    slow = 0.9 * memory[1] + 0.1 * fast
-    return (fast, slow), jnp.tanh(slow + c)
-
-
-_CUSTOM = Cell(_two_memories, ("sigmoid", "tanh", None), recurrent=(0, 1), initial=(0.0, 0.5))

@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 
 import jax
 
+from cells import equations
 from cells.backends.job import Job, Target
 from cells.backends.records.source import source_digest
 
@@ -46,6 +47,7 @@ class Record(NamedTuple):
     jax: str
     source: str
     failure: str | None  # None if the kernel passed.
+    compared: tuple[str, ...]  # The `features` of the cases that it ran.
     timings: tuple[Timing, ...]
 
     def speedup(self, job: Job) -> float:
@@ -67,11 +69,20 @@ class Record(NamedTuple):
         """None if the file is missing or damaged."""
         try:
             fields = json.loads(path.read_bytes())
-            record = cls(**fields | {"timings": tuple(Timing(**t) for t in fields["timings"])})
+            timings = tuple(Timing(**timing) for timing in fields["timings"])
+            record = cls(**fields | {"compared": tuple(fields["compared"]), "timings": timings})
             numbers = [n for t in record.timings for n in (*t.shape, t.kernel_seconds, t.speedup)]
             return record if all(0 < number < math.inf for number in numbers) else None
         except (OSError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError):
             return None
+
+
+def features(job: Job) -> list[str]:
+    """The kinds of thing that a kernel must have been compared on, to be trusted with this job."""
+    cell = (
+        "lstm" if job.cell == equations.LSTM else "gru" if job.cell == equations.GRU else "custom"
+    )
+    return [f"{cell} cells", *job.extras, *["recurrent_dropout"] * (job.h_scale is not None)]
 
 
 def find(kernel: str, device: str) -> Record | None:

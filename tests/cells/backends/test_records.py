@@ -17,8 +17,9 @@ from cells.backends.job import Target
 from cells.backends.records import Record, Timing, source
 from cells.backends.timeline import Timeline
 
+COMPARED = "lstm cells", "gru cells", "zoneout"
 H100, A100 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB"
-JOB = random_job(make("lstm", 3, 64), Timeline(), steps=100, batch=8)
+JOB = replace(random_job(make("lstm", 3, 64), Timeline(), steps=100, batch=8), h_scale=None)
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +38,7 @@ def timing(speedup, shape=(100, 8, 64), cell="lstm", dtype="float32"):
 
 
 def store(*timings, kernel="hopper", device=H100, folder=None, **changes):
-    record = Record(*records.identity(kernel, device), None, timings or (timing(2),))
+    record = Record(*records.identity(kernel, device), None, COMPARED, timings or (timing(2),))
     path = (folder or records.user_folder()) / records.file_name(kernel, device)
     path.parent.mkdir(exist_ok=True)
     path.write_text(record._replace(**changes).to_json())
@@ -66,6 +67,27 @@ def test_every_model_that_the_program_may_run_on_needs_a_record():
 def test_a_record_counts_only_if_it_passed_with_this_jax_and_source(change):
     store(**change)
     assert chosen().name == "xla"
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "missing"),
+    [
+        ("gru", {"zoneout": 0.1}, None),
+        ("coupled", {}, "custom cells"),
+        ("lstm", {"activation": "relu"}, "custom cells"),
+        ("lstm", {"zoneout": 0.1, "layer_norm": True}, "layer_norm"),
+    ],
+)
+def test_a_record_proves_only_the_kinds_of_cell_and_setting_that_were_compared(
+    kind, options, missing
+):
+    store()
+    job = random_job(make(kind, **options), Timeline())
+    backend = chosen(replace(job, h_scale=None))
+    assert (
+        f"not try hopper with {missing}" in backend.reason if missing else backend.name == "hopper"
+    )
+    assert chosen(job).name == "xla"  # It has recurrent dropout.
 
 
 def test_a_renamed_record_does_not_count():

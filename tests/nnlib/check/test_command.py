@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cells.backends import records
+from cells.backends import native, records
 from cells.backends.job import Target
 from nnlib.check import command, trial
-from nnlib.check.cases import Case
+from nnlib.check.cases import SETTINGS, Case
 
 pytestmark = pytest.mark.cpu_kernel
 
@@ -41,6 +41,7 @@ def test_a_kernel_that_passes_is_timed_and_recorded():
     status, report = check("native", "hopper")
     record = record_of("native")
     assert status == 0 and record.failure is None and "**Passed** 2 cases" in report["native"]
+    assert record.compared == ("gru cells", "lstm cells")
     (timing,) = record.timings
     header, _, row = (line for line in report["native"].splitlines() if line.startswith("|"))
     assert row.startswith(f"| lstm | float32 | 3, 2, 4 | {1e3 * timing.kernel_seconds:.3f} |")
@@ -74,8 +75,19 @@ def test_an_error_that_is_too_large_or_not_a_number_is_a_failure(error, monkeypa
     assert len(outcomes) == 2 and failure.startswith(f"relative error {error:.2g}")
 
 
-def test_the_kernel_passes_a_custom_cell_with_dropout_in_half_precision():
-    case = Case("custom", "float16", 7, 3, 5, recurrent_dropout=0.25)
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_case_has_the_setting_that_it_is_recorded_as(setting, monkeypatch):
+    def stop(job, target):
+        raise LookupError(records.features(job))
+
+    monkeypatch.setattr(native, "unsupported_reason", stop)
+    with pytest.raises(LookupError) as stopped:
+        trial._try_case("native", Case(SETTINGS[setting][0], "float32", 2, 2, 22, setting=setting))
+    assert stopped.value.args[0][1:] == [setting]
+
+
+def test_the_kernel_passes_a_custom_cell_in_half_precision():
+    case = Case("custom", "float16", 7, 3, 5, setting="parameters")
     assert 0 < trial._try_case("native", case).error < trial.tolerance(case, "cpu")
 
 
