@@ -1,5 +1,7 @@
 """The forward pass over a sequence."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 
 import jax
@@ -27,6 +29,9 @@ def forward(job: Job, tuning: Tuning, save: bool) -> tuple[Result, Saved | None]
     cell, time, width, h = job.cell, job.time, job.width, job.state[0]
     times = multipliers(job, tuning.dtype, weights_first=tuning.weights_first[0])
     in_chunk, vectors, bias = time._replace(axis=0), job.vectors, early_bias(job.weights)
+    if tuning.barriers and job.batch == 1:
+        # The product is then a reduction, which XLA would cut into one for each gate.
+        times = {p: partial(_behind_barrier, multiply) for p, multiply in times.items()}
 
     def totals_to_save(stages: Products) -> dict[int, list[Array]]:
         """Neighbouring parts, by their first column."""
@@ -66,6 +71,10 @@ def forward(job: Job, tuning: Tuning, save: bool) -> tuple[Result, Saved | None]
     carry = job.state, (time.zeros(h, job.steps, h.shape[1], tuning.dtype), saved)
     state, (outputs, saved) = over_chunks(run, job, tuning, carry, reverse=False)
     return (outputs.astype(job.x.dtype), state), saved
+
+
+def _behind_barrier(multiply: Callable[[Array], Array], rows: Array) -> Array:
+    return lax.optimization_barrier(multiply(rows))
 
 
 def _alike_neighbours(cell: Cell) -> list[tuple[int, ...]]:

@@ -93,6 +93,7 @@ def _partial_sums(job: Job) -> int:
     columns = len(job.cell.recurrent) * job.width
     if not POINTWISE_EXTRAS.issuperset(job.extras) or jax.export.is_symbolic_dim(job.batch):
         return 0
-    if job.batch * columns > GPU_THREADS:
+    # One row's product is a reduction, into which XLA fuses the joining of the gates.
+    if job.batch == 1 or job.batch * columns > GPU_THREADS:
         return 0
     return next((n for n in (16, 8, 4, 2) if columns >= 96 * n), 1)

@@ -44,7 +44,7 @@ def test_no_tuning_changes_the_result(kind, time, tuning, tolerance):
 def test_a_gpus_blocks_and_copies_do_not_change_the_result(data):
     layer = make(**data.draw(settings_of_a_step()))
     time = Timeline(data.draw(st.sampled_from([0, 1])), data.draw(st.booleans()))
-    job = random_job(layer, time, steps=7)
+    job = random_job(layer, time, steps=7, batch=data.draw(st.sampled_from([2, 1])))
     if data.draw(st.booleans()):
         job = replace(job, x=jnp.nan_to_num(job.x), live=None, h_scale=None)
     chunk, unroll = data.draw(st.sampled_from([(4, 2), (3, 3), (6, 2)]))  # The chunks overlap.

@@ -1,4 +1,4 @@
-"""What `xla` compiles to for an H100. The limits on scratch are those of release 0.2.0."""
+"""What `xla` compiles to for an H100: its launches, its scratch and its products' dtypes."""
 
 import re
 
