@@ -25,6 +25,7 @@ from cells.equations import with_peepholes
 from cells.masking import steps_that_carry_state
 from cells.precision import wide_dtype
 from cells.quantized import for_inference, holds_quantized
+from cells.transforms.directions import BothDirections, can_pair, joined, paired
 from cells.transforms.passes import Pass
 from cells.transforms.primitive import bind
 from cells.transforms.sharding import batch_parallel, likely_target, vary_together
@@ -53,6 +54,7 @@ def recur(
     backend: str = "auto",
     first_step: Integer[Array, ""] | None = None,
     inspect: bool = False,
+    opposite: tuple[RecurrentWeights, State | None, PRNGKeyArray | None] | None = None,
 ) -> tuple[Float[Array, "B T H"], State]:
     """Run `cell` over a batch of sequences, and return every `h` and the last `(h, memory)`.
 
@@ -60,6 +62,9 @@ def recur(
     step where `reset` is true starts a separate sequence. With `time_major`, B and T change places.
     Zoneout draws from `key` and each step's number, which counts from `first_step` or 0. With
     `inspect`, a plain scan returns every step's `(h, memory, gates)` in place of its `h`.
+
+    `opposite` is the `(weights, state, key)` of a reverse direction, which a GPU runs in the same
+    launches. Then the outputs lie side by side, and there is a pair of last states.
 
     >>> import cells
     >>> weights = RecurrentWeights(jnp.ones((1, 4)), jnp.ones((1, 4)), jnp.zeros(4))
@@ -71,27 +76,37 @@ def recur(
     x = as_floating("x", x)
     if x.ndim != 3:
         raise Unmet("x with batch, time and feature axes", describe(x))
-    check_weights(cell, weights, x.shape[2])
     check_rate("recurrent_dropout", recurrent_dropout)
     check_rate("zoneout", zoneout)
     check_backend(backend)
+    if opposite and (reverse or inspect):
+        raise Unmet("neither reverse nor inspect beside opposite", "one of them")
     time = Timeline(0 if time_major else 1, reverse)
-    initial = initial_state(cell, weights, (x.shape[time.batch_axis],), wide_dtype(x))
-    if isinstance(state, tuple | list) and len(state) == 2:
-        state = state[0], state[1]  # A named tuple serves too.
-    state = initial if state is None else state
-    check_state(state, initial)
-    job = _job(cell, time, weights, x, state, _flags("mask", mask, x), resets=reset is not None)
+    live, reset = _flags("mask", mask, x), _flags("reset", reset, x)
 
-    def run(job: Job, reset: Array | None, key: Array | None, first: Array | None) -> Result:
+    def checked(time: Timeline, weights: RecurrentWeights, state: State | None) -> Job:
+        check_weights(cell, weights, x.shape[2])
+        initial = initial_state(cell, weights, (x.shape[time.batch_axis],), wide_dtype(x))
+        if isinstance(state, tuple | list) and len(state) == 2:
+            state = state[0], state[1]  # A named tuple serves too.
+        state = initial if state is None else state
+        check_state(state, initial)
+        return _job(cell, time, weights, x, state, live, resets=reset is not None)
+
+    def completed(job: Job, key: Array | None, reset: Array | None, first: Array | None) -> Job:
         job = _with_noise(_widened(job), key, recurrent_dropout, zoneout, first)
-        if reset is not None:
-            carries_state = steps_that_carry_state(job.live, reset, time.axis, reverse)
-            job = replace(job, carries_state=carries_state)
-        job = vary_together(job)
-        return reference.inspect(job) if inspect else _run(job, backend, remat)  # type: ignore[return-value]
+        if reset is None:
+            return job
+        return replace(job, carries_state=steps_that_carry_state(job.live, reset, *job.time))
 
-    return batch_parallel(run, x, time.batch_axis)(job, _flags("reset", reset, x), key, first_step)
+    def run(directions: list[tuple[Job, Array | None]], *shared: Array | None) -> Result:
+        jobs = vary_together([completed(*each, *shared) for each in directions])
+        return reference.inspect(*jobs) if inspect else _run(jobs, backend, remat)  # type: ignore[return-value]
+
+    directions = [(checked(time, weights, state), key)]
+    if opposite:
+        directions += [(checked(time._replace(reverse=True), *opposite[:2]), opposite[2])]
+    return batch_parallel(run, x, time.batch_axis)(directions, reset, first_step)
 
 
 def backend_for(
@@ -136,9 +151,14 @@ def _job(
     return Job(cell, time, weights._replace(initial=initial), x, state, live)
 
 
-def _run(job: Job, backend: str, remat: bool) -> Result:
+def _run(jobs: list[Job], backend: str, remat: bool) -> Result:
+    job = jobs[0]
+    if len(jobs) == 2 and not can_pair(*jobs):
+        return joined("infer", *(_run([each], backend, remat) for each in jobs))
     has_segments = not jax.export.is_symbolic_dim(job.steps) and job.steps > 1 and job.x.size != 0
     plan = Pass("reference" if why_reference(backend, job) else backend, remat and has_segments)
+    if len(jobs) == 2:
+        plan, job = BothDirections(plan.backend, plan.remat), paired(*jobs)
     # A primitive would hide what the cell closes over from `grad`.
     if plan.backend == "reference" and (job.cell.holds_tracer or not plan.remat):
         return plan.run_reference(job)

@@ -345,15 +345,20 @@ def _through_layers(
     def key_for(use: int) -> Any:
         return None if key is None else jax.random.fold_in(key, use)
 
-    def recur(index: int, x: Array) -> tuple[Any, State]:
+    def own(index: int) -> tuple[RecurrentWeights, State, Any]:
+        its_state = jax.tree.map(lambda part: part[:, index], state)
+        return _unwrapped(layer.weights[index]), its_state, key_for(index)
+
+    def recur(index: int, x: Array, **more: Any) -> tuple[Any, Any]:
+        weights, its_state, its_key = own(index)
         return cells.recur(
             layer.cell,
-            _unwrapped(layer.weights[index]),
+            weights,
             x,
-            jax.tree.map(lambda part: part[:, index], state),
+            its_state,
             mask=mask,
             reset=reset,
-            key=key_for(index),
+            key=its_key,
             time_major=layer.time_major,
             reverse=layer.reverse or index % layer.directions == 1,
             recurrent_dropout=layer.recurrent_dropout,
@@ -361,6 +366,7 @@ def _through_layers(
             remat=layer.remat,
             first_step=clock,
             **{"inspect": True} if backend == INSPECT else {"backend": backend},
+            **more,
         )
 
     if key is not None and layer.dropout and layer.layers == 1:
@@ -371,6 +377,10 @@ def _through_layers(
             between = key_for(len(layer.weights) + first)
             between = between if clock is None else jax.random.fold_in(between, clock)
             x = dropout(between, x, layer.dropout)
+        if layer.bidirectional and backend != INSPECT:
+            x, pair = recur(first, x, opposite=own(first + 1))
+            results += [(None, last) for last in pair]
+            continue
         results += [recur(first + direction, x) for direction in range(layer.directions)]
         hs = [found.h if backend == INSPECT else found for found, _ in results[first:]]
         x = jnp.concatenate(hs, axis=-1).astype(x.dtype)

@@ -64,6 +64,11 @@ def _marked(
     state: PyTree = None,
     **settings: Any,
 ) -> PyTree:
+    if opposite := settings.pop("opposite", None):  # Each direction gets its own node.
+        backwards = settings | {"reverse": True, "key": opposite[2]}
+        a = _marked(recur, cell, weights, x, state, **settings)
+        b = _marked(recur, cell, opposite[0], x, opposite[1], **backwards)
+        return jax.numpy.concatenate([a[0], b[0]], -1), (a[1], b[1])
     settings |= {"backend": "reference", "remat": False}  # Neither changes the result.
     if not settings.get("recurrent_dropout") and not settings.get("zoneout"):
         settings.pop("key", None)

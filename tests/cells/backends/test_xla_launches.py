@@ -44,3 +44,9 @@ def product_dtypes(executable):
     dtypes = dict(re.findall(r"(%[\w.\-]+) = (\w+)\[", text))
     products = re.findall(r" (?:dot|custom-call)\((%[\w.\-]+), (%[\w.\-]+)", text)
     return {dtypes[operand] for operands in products for operand in operands}
+
+
+def test_both_directions_share_their_launches():
+    executable = compiled(make("gru", 128, 128, bidirectional=True), "bfloat16", 32)
+    assert 4 <= loop_launches(executable) / STEPS <= 5
+    assert executable.memory_analysis().temp_size_in_bytes <= 82.6 * STEPS * 32 * 128
