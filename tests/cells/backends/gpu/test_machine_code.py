@@ -86,8 +86,8 @@ def test_issue_cycles_and_spills_have_not_grown(gpu):
         )
 
 
-def test_an_ensemble_is_one_launch_each_way():
-    layer = make("gru", 5, 100)
+def test_both_directions_of_every_member_of_an_ensemble_are_one_launch_each_way():
+    layer = make("gru", 5, 100, bidirectional=True)
     ensemble = jax.tree.map(lambda w: shaped(3, *w.shape), layer)
     over_weights = lambda f: jax.vmap(f, (0, None, None))  # noqa: E731
     program = compile_gradient("H100", "ampere", ensemble, shaped(3, 7, 5), True, over_weights)
