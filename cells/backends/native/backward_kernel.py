@@ -16,6 +16,7 @@ from cells.backends.native.language import (
     at_least,
     at_most,
     constant,
+    optimised,
     span,
     when,
     where,
@@ -26,9 +27,9 @@ from cells.backends.native.schedule import Schedule, fill
 from cells.backends.native.steps import NARROW, WIDE
 from cells.backends.native.team import Solo, Team
 from cells.backends.native.vectorise import Operation
-from cells.backends.native.views import Buffer, View, copy
+from cells.backends.native.views import Buffer, View
 from cells.backends.native.waves import Row, row_of, run_wave
-from cells.backends.native.workspace import Variant, Workspace, clear_dead, gather
+from cells.backends.native.workspace import Variant, Workspace, clear_dead, gather, scatter
 from cells.backends.products import PROJECTION
 from cells.backends.replay import StepGradients
 
@@ -49,17 +50,21 @@ class Backward(NamedTuple):
 
     def kernel(self, variant: Variant, team: Team) -> None:
         space, (across, within) = self.space, variant.divide(team)
-        groups, chunk, _ = space.xs.shape
-        wants_x, wants_weights = self.d_x.shape[0] > 0, self.d_weights["input"].shape[0] > 0
         for _ in team.each(1):
             fill(space.schedule, self.d_state.shape[0])
         for name in space.matrices:
             if name != "input":
                 self._pack(variant, team, name)
-        with when(wants_x):
+        with when(self.d_x.shape[0] > 0):
             self._pack(variant, team, "input")
             clear_dead(team, self.d_x, space.schedule.live)
 
+        packed = {name: as_panels(room) for name, room in space.packed.items()}
+        self._replace(space=space._replace(packed=packed))._run(variant, across, within)
+
+    def _run(self, variant: Variant, across: Solo, within: Solo) -> None:
+        space, (groups, chunk, _) = self.space, self.space.xs.shape
+        wants_x, wants_weights = self.d_x.shape[0] > 0, self.d_weights["input"].shape[0] > 0
         for group in across.each(groups):
             start, stop = space.schedule.of_group(group)
             # A group with no live step still runs one chunk, which makes its gradients zero.
@@ -67,9 +72,10 @@ class Backward(NamedTuple):
                 entries = slice(at_least(stop - done - chunk, start), stop - done)
                 schedule, count = space.schedule.part(entries), entries.stop - entries.start
                 slots = space.slots(variant.plan, group, count)
-                for wave in schedule.waves(backwards=True):
-                    places = partial(self._places, variant, schedule.part(wave))
-                    run_wave(within, slots.part(wave), places, partial(self._product, variant))
+                with optimised():
+                    for wave in schedule.waves(backwards=True):
+                        places = partial(self._places, variant, schedule.part(wave))
+                        run_wave(within, slots.part(wave), places, partial(self._product, variant))
 
                 xs, d = space.xs[group, :count, : space.x.shape[1]], variant.plan.map_kept(slots.of)
                 with when(wants_weights):
@@ -159,5 +165,4 @@ class Backward(NamedTuple):
         d_results: PyTree = dict(enumerate(d.totals[j] for j in variant.cell.inputs))
         for columns in threads.shares(d_xs.shape[1], LANES):
             self._sum_gates(variant, "input", d_xs, d_results, columns)
-            for n in span(0, d_xs.shape[0]):
-                copy(self.d_x[schedule.place(n), columns], d_xs[n, columns])
+            scatter(self.d_x[:, columns], d_xs[:, columns], schedule)

@@ -1,9 +1,11 @@
 """Running a kernel inside an XLA program."""
 
 import ctypes
+import gc
 import hashlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol, TypeVar
@@ -107,9 +109,22 @@ def why_xla_refuses() -> str | None:
 def _register(name: str, emit_module: Callable[[], str]) -> None:
     with _compiling:
         if name not in _registered:
-            address = ctypes.c_void_p(host.compile_function(emit_module(), name))
+            with _collector_paused():
+                address = ctypes.c_void_p(host.compile_function(emit_module(), name))
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
             _registered.add(name)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Emitting makes so many objects that Python would scan its whole heap, JAX and all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _digest(*parts: object) -> str:

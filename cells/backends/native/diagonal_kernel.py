@@ -20,6 +20,7 @@ from cells.backends.native.language import (
     Variable,
     at_least,
     at_most,
+    optimised,
     span,
     when,
     where,
@@ -55,6 +56,7 @@ class DiagonalForward(NamedTuple):
     state: list[Buffer]  # [B, W], updated in place.
     h: list[Buffer]  # [B, T, H]
 
+    @optimised()
     def kernel(self, direction: Direction, team: Team) -> None:
         steps = self.live.shape[1]
         for row, units in _shares(team, self.state[0]):
@@ -82,6 +84,7 @@ class DiagonalBackward(NamedTuple):
     d_a: list[Buffer]  # Like `a`.
     d_b: list[Buffer]
 
+    @optimised()
     def kernel(self, direction: Direction, team: Team) -> None:
         steps = self.live.shape[1]
         for row, units in _shares(team, self.d_state[0]):

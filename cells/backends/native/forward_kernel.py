@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxtyping import PyTree
 
 from cells.backends.native.host import LANES
-from cells.backends.native.language import Value, pieces, span, when, where
+from cells.backends.native.language import Value, optimised, pieces, span, when, where
 from cells.backends.native.narrow_products import pack_pairs
 from cells.backends.native.products import as_panels, pack
 from cells.backends.native.schedule import Schedule, fill
@@ -39,6 +39,9 @@ class Forward(NamedTuple):
                 for gate in span(0, matrix.shape[1]):
                     copy(as_panels(packed)[gate, :, columns], matrix[:, gate, columns])
 
+        space = space._replace(
+            packed={name: space.as_right_operands(name) for name in space.packed}
+        )
         for group in across.each(groups):
             for entries in pieces(*space.schedule.of_group(group), chunk):
                 schedule, count = space.schedule.part(entries), entries.stop - entries.start
@@ -48,10 +51,14 @@ class Forward(NamedTuple):
                 for units in within.shares(space.size(WIDE), LANES):
                     for n, xw in enumerate(variant.plan.map_kept(slots.of)):
                         space.times(variant, "input", n, xw, xs, units, add=False)
-                for wave in schedule.waves():
-                    places = partial(self._places, variant, schedule.part(wave))
-                    run_wave(within, slots.part(wave), places, partial(self._product, variant))
+                with optimised():
+                    for wave in schedule.waves():
+                        places = partial(self._places, variant, schedule.part(wave))
+                        run_wave(
+                            within, slots.part(wave), places, partial(_product, space, variant)
+                        )
 
+    @optimised()
     def _clear_dead_saved(self, team: Team) -> None:
         """No one uses these, but `jax_debug_nans` would look at whatever the memory held."""
         for t in team.each(self.totals.shape[0]):
@@ -79,14 +86,15 @@ class Forward(NamedTuple):
         )
         return (state, self.space.shared(variant, row, place)), results
 
-    def _product(
-        self,
-        variant: Variant,
-        operation: Operation,
-        target: View,
-        sources: list[View],
-        columns: slice,
-    ) -> None:
-        (_, name, (gate,)), (rows, *added_to) = operation.parameters, sources
-        for part, read in self.space.blocks(variant, name, columns):
-            self.space.times(variant, name, gate, target, rows[:, read], part, add=bool(added_to))
+
+def _product(
+    space: Workspace,
+    variant: Variant,
+    operation: Operation,
+    target: View,
+    sources: list[View],
+    columns: slice,
+) -> None:
+    (_, name, (gate,)), (rows, *added_to) = operation.parameters, sources
+    for part, read in space.blocks(variant, name, columns):
+        space.times(variant, name, gate, target, rows[:, read], part, add=bool(added_to))

@@ -1,5 +1,6 @@
 """This machine's processor, and turning LLVM IR into code for it."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 
 from llvmlite import binding
@@ -15,16 +16,30 @@ LANES = 32 if FEATURES.get("avx512f") else 16
 HAS_MASKED_MOVES = bool(FEATURES.get("avx"))
 
 
-def compile_function(text: str, name: str) -> int:
-    """The address of the function `name` in the module `text`. Later modules may call it.
+_compiler = ThreadPoolExecutor(1, "nnlib-llvm")  # One thread, so modules are linked in order.
+_started: list[Future[int]] = []
 
-    XLA never unregisters a function, so the machine code stays. All else is freed.
-    """
-    machine, engine = _machine(), _engine()
+
+def compile_function(text: str, name: str) -> int:
+    """The address of the function `name` in the module `text`, compiled without optimisation."""
+    for earlier in _started:
+        earlier.result()  # LLVM would end the process if a function that this calls were missing.
+    return _compile(text, name, optimise=False)
+
+
+def start_compiling(text: str, name: str) -> None:
+    """Compile with optimisation in the background, while Python emits the modules that call it."""
+    _started.append(_compiler.submit(_compile, text, name, optimise=True))
+
+
+def _compile(text: str, name: str, *, optimise: bool) -> int:
+    """XLA never unregisters a function, so the machine code stays. All else is freed."""
+    machine, engine = _machine(optimise), _engine()
     with binding.create_context() as context, binding.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        _optimise(module)
+        if optimise:
+            _optimise(module)
         engine.add_object_file(binding.ObjectFileRef.from_data(machine.emit_object(module)))
     engine.finalize_object()
     return engine.get_function_address(name)
@@ -38,22 +53,22 @@ def _optimise(module: binding.ModuleRef) -> None:
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
-    builder = binding.create_pass_builder(_machine(), binding.PipelineTuningOptions())
+    builder = binding.create_pass_builder(_machine(True), binding.PipelineTuningOptions())
     for function in module.functions:
         if not function.is_declaration:
             passes.run(function, builder)
 
 
 @cache
-def _machine() -> binding.TargetMachine:
+def _machine(optimise: bool) -> binding.TargetMachine:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return binding.Target.from_default_triple().create_target_machine(
-        CPU, FEATURES.flatten(), opt=2, jit=True
+        CPU, FEATURES.flatten(), opt=2 * optimise, jit=True
     )
 
 
 @cache
 def _engine() -> binding.ExecutionEngine:
     """It only links and holds machine code."""
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(True))

@@ -1,5 +1,6 @@
 """Numbers, loops and functions that emit LLVM IR as Python runs them, much as JAX traces."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -15,6 +16,7 @@ from cells.backends.native import host
 INT, INT32, BYTE, BOOL = (ir.IntType(bits) for bits in (64, 32, 8, 1))
 FLOAT, POINTER, VOID = ir.FloatType(), ir.PointerType(), ir.VoidType()
 
+_blocks = itertools.count()
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 
 
@@ -23,11 +25,15 @@ def emit() -> ir.IRBuilder:
     return _builder.get()
 
 
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1}
 Operator = Callable[["Value", "Value | float"], "Value"]
 
 
 def _arithmetic(integer: str, floating: str = "", *, swap: bool = False) -> Operator:
     def method(self: "Value", other: "Value | float") -> "Value":
+        is_neutral = type(other) is int and other == _NEUTRAL.get(integer) and not swap
+        if is_neutral and not self.is_floating:
+            return self  # Indexing makes many of these, and each costs time to emit.
         a, b = (self.like(other), self) if swap else (self, self.like(other))
         if self.is_floating:
             return Value(getattr(emit(), floating)(a.raw, b.raw, flags=["contract"]))
@@ -208,13 +214,35 @@ def routine(
                 else:
                     emit().ret(result.raw)
             if shared:
-                host.compile_function(str(module), name)
+                host.start_compiling(str(module), name)
                 linked.add(name)
             else:
                 function.linkage = "internal"
         return external(name, returns, *values)
 
     return call
+
+
+@contextmanager
+def optimised() -> Iterator[None]:
+    """Compile the block on its own, and with optimisation, which a kernel's outer loops go without.
+
+    LLVM takes ten times as long to optimise, and longer still in one large function.
+    """
+    outer, name = emit().function, f"nnlib.block.{next(_blocks)}"
+    function = ir.Function(ir.Module(), ir.FunctionType(VOID, []), name)
+    function.scope = outer.scope  # So a value from outside can keep its name, as an argument.
+    with define(function):
+        yield
+        emit().ret_void()
+    own = {id(x): x for block in function.blocks for x in (block, *block.instructions)}
+    used = {id(x): x for user in own.values() for x in getattr(user, "operands", ())}
+    given = [
+        x for n, x in used.items() if n not in own and isinstance(x, ir.Instruction | ir.Argument)
+    ]
+    function.args = [f"{x.type} {x.get_reference()}" for x in given]
+    host.start_compiling(str(function.module), name)
+    external(name, VOID, *map(Value, given))
 
 
 def call_address(address: Value, result: ir.Type, *arguments: Value) -> Value:

@@ -38,7 +38,7 @@ def as_panels(memory: View) -> View:
     return replace(memory, shape=(gates, depth, columns), strides=(memory.strides[0], LANES, depth))
 
 
-@routine
+@partial(routine, shared=True)
 def pack(target: View, source: View) -> None:
     """Copy a matrix into panels. Spare lanes keep what they held."""
     for ks in pieces(0, source.shape[0], 8):
@@ -51,7 +51,7 @@ def pack(target: View, source: View) -> None:
                 fill_panel(target[ks, panel], source[ks, panel])
 
 
-@routine
+@partial(routine, shared=True)
 def pack_transpose(target: View, source: View) -> None:
     for panel in pieces(0, source.shape[0], LANES):
         for ks in pieces(0, source.shape[1], 64):
@@ -116,11 +116,13 @@ def _tile(numbers: str, rows: int, panels: int, c: View, a: View, b: View, add: 
         for place in places:
             c.prefetch(*place)
     for k in span(0, a.shape[1]):
+        factors = [splat(a.item(row, k)) for row in range(rows)]
+        vectors = [b.vector(k, panel * LANES) for panel in range(panels)]
         if rows > 2:  # Fewer rows have no loads to spare.
             b.prefetch(k + ahead)
         for (row, column), total in sums.items():
-            factors = splat(a.item(row, k)), b.vector(k, column)
-            total.value = words.multiply_add(numbers, total.value, *factors)
+            operands = total.value, factors[row], vectors[column // LANES]
+            total.value = words.multiply_add(numbers, *operands)
     with when(add):
         for place, total in sums.items():
             total.value = words.add(numbers, total.value, c.vector(*place))

@@ -62,8 +62,12 @@ class View:
                 index = start
             if isinstance(index, Value) or index:
                 offset += index * stride
-        moved = emit().gep(self.address.raw, [as_value(offset).raw], source_etype=self.element)
-        return View(Value(moved), tuple(shape), tuple(strides), self.element)
+        address = self.address
+        if isinstance(offset, Value) or offset:
+            address = Value(
+                emit().gep(address.raw, [as_value(offset).raw], source_etype=self.element)
+            )
+        return View(address, tuple(shape), tuple(strides), self.element)
 
     def __setitem__(self, indices: Indices, value: Value) -> None:
         """Store a number, or a vector that starts there."""

@@ -5,6 +5,7 @@ vectors. No padded unit is ever read into a real one.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from cells.backends.native.language import (
     as_value,
     at_least,
     at_most,
+    routine,
     span,
     when,
     where,
@@ -90,13 +92,20 @@ class Workspace(NamedTuple):
         matrix = self.matrices[name]
         return View.dense(matrix.address, matrix.shape[:3], FLOAT)
 
+    def as_right_operands(self, name: str) -> View:
+        """`[gates, depth, columns]`: the packed matrices, or if there are none, the given ones."""
+        words, packed = self.words(name), self.packed[name]
+        given = replace(words, strides=(words.strides[1], words.strides[0], 1))
+        choices = general(as_panels(packed)), general(given)
+        return replace(
+            jax.tree.map(partial(where, packed.shape[0] > 0), *choices), shape=choices[0].shape
+        )
+
     def times(
         self, variant: Variant, name: str, gate: int, c: View, a: View, columns: slice, *, add: bool
     ) -> None:
-        """Those columns of `c = a @ matrix`, or of `c += a @ matrix`, with the packed matrix."""
-        b, packed = self.words(name)[:, gate], general(as_panels(self.packed[name])[gate])
-        b = jax.tree.map(partial(where, self.packed[name].shape[0] > 0), packed, general(b))
-        operands = c[:, columns], a, b[:, columns]
+        """Those columns of `c = a @ matrix`, or of `c += a @ matrix`, from `packed` panels."""
+        operands = c[:, columns], a, self.packed[name][gate, :, columns]
         if variant.numbers == "float32":
             multiply(*operands, add=add)
         elif variant.numbers == "bfloat16":
@@ -123,11 +132,29 @@ class Workspace(NamedTuple):
 
 def gather(threads: Solo, target: View, source: View, schedule: Schedule) -> None:
     """Copy each entry's row of `source`, which is in the caller's order."""
-    for n in threads.each(schedule.entries.shape[0]):
-        copy(target[n], source[schedule.place(n)])
+    for entries in threads.shares(schedule.entries.shape[0]):
+        _copy_rows(general(target[entries]), general(source), schedule.part(entries), as_flag(True))
+
+
+def scatter(target: View, source: View, schedule: Schedule) -> None:
+    """The reverse of `gather`."""
+    _copy_rows(general(source), general(target), schedule, as_flag(False))
+
+
+@partial(routine, shared=True)
+def _copy_rows(by_entry: View, by_place: View, schedule: Schedule, gathers: Value) -> None:
+    for n in span(0, schedule.entries.shape[0]):
+        rows = by_entry[n], by_place[schedule.place(n)]
+        copy(*(jax.tree.map(partial(where, gathers), *pair) for pair in (rows, rows[::-1])))
 
 
 def clear_dead(team: Team, rows: View, live: View) -> None:
-    for place in team.each(rows.shape[0]):
+    for places in team.shares(rows.shape[0]):
+        _clear_dead(rows[places], live[places])
+
+
+@partial(routine, shared=True)
+def _clear_dead(rows: View, live: View) -> None:
+    for place in span(0, rows.shape[0]):
         with when(~live.is_true(place)):
             clear(rows[place])

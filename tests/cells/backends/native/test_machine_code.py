@@ -12,7 +12,7 @@ pytestmark = pytest.mark.cpu_kernel
 
 
 def assembly_of_a_product(monkeypatch):
-    found, machine = [], host._machine()
+    found, machine = [], host._machine(True)
     emit_object = machine.emit_object
 
     def record(module):
@@ -29,6 +29,7 @@ def assembly_of_a_product(monkeypatch):
     with language.define(ir.Function(ir.Module(), signature, "caller")) as (address, size):
         matrix = View(address, (size, size), (size, size))
         products.multiply(matrix, matrix, matrix, add=False)
+    host._started[-1].result()
     return found[-1]
 
 
