@@ -6,8 +6,8 @@ A back end is a module with two functions, and knows nothing of JAX's transforma
     backward(job, tuning, outputs, saved, cotangents, wanted) -> gradients
 
 `tune(job, target)` makes their `tuning`. A kernel also has `unsupported_reason(job, target)` and
-`why_not_auto(job, target)`, which return None where it can, and should, run. Even so, "auto" takes
-it only where the project's CI runs it, or where a record says that it passed and was faster.
+`why_not_auto(job, target, backward)`, which return None where it can, and should, run. Even so,
+"auto" takes it only where CI runs it, or where a record says that it passed and was faster.
 """
 
 import math
@@ -90,10 +90,13 @@ def why_reference(requested: str, job: Job) -> str | None:
     return "the input is empty" if 0 in job.x.shape else None
 
 
-def choose(requested: str, job: Job, target: Target, *, per_example: bool = False) -> Backend:
+def choose(
+    requested: str, job: Job, target: Target, *, per_example: bool = False, backward: bool = False
+) -> Backend:
     """Resolve "auto" or a name, for a job that `why_reference` has let through.
 
-    `per_example` says that `vmap` runs the job many times over with the same weights.
+    `per_example` says that `vmap` runs the job many times over with the same weights, and
+    `backward` that this is for the backward pass.
     """
     if requested in ("reference", "xla"):
         return Backend(requested, "it was asked for")
@@ -113,7 +116,9 @@ def choose(requested: str, job: Job, target: Target, *, per_example: bool = Fals
     speedups, reasons = {}, []
     for name in KERNELS.get(target.platform, []):
         kernel = BACKENDS[name]
-        reason = kernel.unsupported_reason(job, target) or kernel.why_not_auto(job, target)
+        reason = kernel.unsupported_reason(job, target) or kernel.why_not_auto(
+            job, target, backward
+        )
         verdict = reason or _proven_speedup(name, job, target)
         if isinstance(verdict, str):
             reasons.append(verdict)

@@ -31,7 +31,7 @@ def run(steps: Steps, state: State, live: Flags, carries_state: Flags) -> Result
         return jnp.zeros_like(steps.v), state
     if carries_state is not None:
         steps, state = _with_resets(steps, state, live, carries_state)
-    plan = Plan(chunk_size(length, state), jax.config.values["jax_default_matmul_precision"])
+    plan = Plan(chunk_size(length, steps, state), jax.config.values["jax_default_matmul_precision"])
     # A step of zeros changes nothing.
     spare = plan.chunk if jax.export.is_symbolic_dim(length) else -length % plan.chunk
     padding = [(0, 0), (0, spare), (0, 0), (0, 0)]
@@ -41,9 +41,11 @@ def run(steps: Steps, state: State, live: Flags, carries_state: Flags) -> Result
     return lax.slice_in_dim(y, 0, length, axis=1), state
 
 
-def chunk_size(length: int, state: State) -> int:
+def chunk_size(length: int, steps: Steps, state: State) -> int:
     """Work within a chunk grows with its size, and work on the state with the number of chunks."""
     size = 64 if state.shape[-2] > 64 else 32
+    if steps.log_decay is not None and steps.log_decay.shape[-1] != 1:
+        size //= 2  # A decay for each key multiplies the work within a chunk.
     return size if jax.export.is_symbolic_dim(length) else min(size, 1 << (length - 1).bit_length())
 
 

@@ -52,9 +52,12 @@ class Pass:
 
     def run(self, target: Target, per_example: bool, job: Job, *rest: PyTree) -> PyTree:
         """Run on the back end that `target` gets."""
-        name = choice.choose(self.backend, job, target, per_example=per_example).name
+        backward = self.kind == "backward"
+        name, _ = choice.choose(
+            self.backend, job, target, per_example=per_example, backward=backward
+        )
         passes = choice.passes(name, target)
-        if self.kind == "backward":
+        if backward:
             outputs, saved, cotangents = rest
             if self.remat:
                 return self._only_wanted(

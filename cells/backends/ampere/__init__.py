@@ -28,7 +28,7 @@ def unsupported_reason(job: Job, target: Target) -> str | None:
     return unmet and f"the Ampere kernel {unmet}"
 
 
-def why_not_auto(job: Job, target: Target) -> str | None:
+def why_not_auto(job: Job, target: Target, backward: bool) -> str | None:
     """Any other step is another kernel, which may spill registers, and which no check has timed."""
     if job.cell not in (equations.LSTM, equations.GRU) or job.extras:
         return "the Ampere kernel is checked only for the plain LSTM and GRU"

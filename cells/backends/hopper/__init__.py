@@ -23,7 +23,7 @@ def unsupported_reason(job: Job, target: Target) -> str | None:
     return unmet and f"the Hopper kernel {unmet}"
 
 
-def why_not_auto(job: Job, target: Target) -> str | None:
+def why_not_auto(job: Job, target: Target, backward: bool) -> str | None:
     if job.cell not in (equations.LSTM, equations.GRU):
         return "another cell than the LSTM or the GRU may not compile in the Hopper kernel"
     return None

@@ -13,6 +13,7 @@ from cells.backends.native.tuning import tune as tune
 from cells.quantized import holds_quantized
 
 UNITS_PER_STEP = 16  # With more units than this for each step of the batch, packing is not repaid.
+SMALLEST_FOR_A_STEP = 96  # In units.
 
 
 def forward(job: Job, tuning: Tuning, save: bool) -> tuple[Result, Saved | None]:
@@ -50,7 +51,15 @@ def unsupported_reason(job: Job, target: Target) -> str | None:
     return custom_call.unsupported_reason(steps)
 
 
-def why_not_auto(job: Job, target: Target) -> str | None:
-    if UNITS_PER_STEP * job.steps * job.batch < job.width and not holds_quantized(job):
+def why_not_auto(job: Job, target: Target, backward: bool) -> str | None:
+    from cells.backends.native.host import LANES
+
+    if holds_quantized(job):
+        return None
+    count = job.steps * job.batch
+    if count <= 2 and job.width < SMALLEST_FOR_A_STEP:
+        return "so little work would not repay starting the kernel"
+    reads_in_place = not (backward or tune(job, target).packs or job.width % LANES)
+    if UNITS_PER_STEP * count < job.width and not reads_in_place:
         return "so few steps would not repay packing the weights"
     return None

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from cells.backends.job import Job, Target
 from cells.quantized import is_quantized
@@ -15,6 +16,7 @@ SMALL_WEIGHTS = 1 << 17  # This many floats fit in a core's own cache.
 
 # Costs, in the time of a multiply-add.
 GATE_COST, ROW_COST = 32, 1_000  # Of one unit's gate, and of visiting one step of one row.
+READING_COST = 3  # Of fetching a weight for the first time.
 WAKING_COST = 1_000_000  # What a thread must have to do, to be worth waking.
 WAITING_COST = 32_000  # Of each thread's part in the waits of one step.
 
@@ -51,17 +53,17 @@ def usable_cores() -> int:
 
 def tune(job: Job, target: Target) -> Tuning:
     steps, batch, width = job.steps, job.batch, job.width
-    matrices = job.weights.input, job.weights.recurrent, job.weights.projection
-    count, weights = steps * batch, sum(matrix.size for matrix in matrices if matrix is not None)
+    count, weights = steps * batch, sum(matrix.size for matrix in _matrices(job))
     step_cost = batch * (weights + GATE_COST * job.weights.bias.size + ROW_COST)
-    threads = min(usable_cores(), steps * step_cost // WAKING_COST)
+    threads = min(usable_cores(), (steps * step_cost + READING_COST * weights) // WAKING_COST)
     # The groups' copies of the gradients should not outweigh what is saved of the steps.
     steps_a_copy = min(width, 64) if weights <= SMALL_WEIGHTS else width
     by_rows = max(1, min(threads, batch, count // steps_a_copy))
     by_columns = min(threads, width // 16, math.isqrt(step_cost // WAITING_COST))
     numbers = _numbers(job)
     # A gradient's sum of pairs is half as long, and its result is as costly to read and write.
-    chunk = min(count, CHUNK_ROWS * (2 if numbers == "bfloat16" else 1))
+    rows = CHUNK_ROWS * (2 if numbers == "bfloat16" else 1)
+    chunk = min(count, rows // 2 if width >= 384 else rows)  # Wide rows would outgrow the cache.
     rest = chunk, numbers, count >= ROWS_TO_REPAY_PACKING
     # Wide weights outgrow a core's cache, and by columns each core reads only its share of them.
     if by_columns > by_rows or (by_columns == by_rows and width > 256):
@@ -69,15 +71,15 @@ def tune(job: Job, target: Target) -> Tuning:
     return Tuning(by_rows, by_rows, *rest)
 
 
+def _matrices(job: Job) -> list[Array]:
+    matrices = job.weights.input, job.weights.recurrent, job.weights.projection
+    return [matrix for matrix in matrices if matrix is not None]
+
+
 def _numbers(job: Job) -> str:
     from cells.backends.native.host import FEATURES
 
-    matrices = [
-        m
-        for m in (job.weights.input, job.weights.recurrent, job.weights.projection)
-        if m is not None
-    ]
-    if all(map(is_quantized, matrices)) and job.sizes.heads == 1:
+    if all(map(is_quantized, _matrices(job))) and job.sizes.heads == 1:
         return "int8"
     is_large = (
         job.width >= NARROWEST_FOR_BFLOAT16 and job.steps * job.batch >= ROWS_TO_REPAY_PACKING

@@ -99,7 +99,7 @@ def test_layer_norm_has_finite_gradients_on_zero_input():
 
 def test_backend_for_names_the_back_end_and_says_why():
     x = normal(2, 3, 3)
-    assert make("lstm", 3, 512).backend_for(x).name == "xla"
+    assert make("lstm", 3, 500).backend_for(x).name == "xla"
     assert str(make("lstm").backend_for(x[:0])) == "reference: the input is empty"
 
 

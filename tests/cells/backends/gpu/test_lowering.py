@@ -140,7 +140,7 @@ def test_ampere_leaves_float32_to_xla_when_more_than_tf32_is_asked_for(precision
 def test_auto_takes_a_kernel_only_for_steps_that_the_check_compares(backend):
     def is_taken(*arguments, **options):
         job = half_job(*arguments, **options)
-        return BACKENDS[backend].why_not_auto(job, Target("cuda")) is None
+        return BACKENDS[backend].why_not_auto(job, Target("cuda"), False) is None
 
     assert is_taken("lstm") and is_taken("gru")
     assert not (is_taken("coupled") or is_taken(activation="relu"))
