@@ -8,13 +8,17 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 GPU_TESTS = env JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(BIN)/python -m pytest -q tests/cells -m gpu
 
-.PHONY: demo test test-gpu test-gpu-compile test-docs lint bench
+.PHONY: demo test test-modes test-gpu test-gpu-compile test-docs lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/python -m nnlib.demo $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+# Every public function without `jit`, under JAX's strict settings, and on symbolic shapes.
+test-modes: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 tests/nnlib/test_modes.py -m modes $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	timeout 3000 $(GPU_TESTS) $(ARGS)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import nnlib as nn
+from nnlib.check.pytorch import as_cuda_graph
 
 KEY = jax.random.key(0)
 
@@ -66,23 +67,7 @@ def torch_layer(kind, x, backward, dtype=torch.float32):
             if backward:
                 torch.autograd.grad(outputs, [x, *layer.parameters()], cotangent)
 
-    return run if device == "cpu" else _as_cuda_graph(run)
-
-
-def _as_cuda_graph(run):
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(3):
-            run()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        run()
-
-    def replay(keep_alive=run):
-        graph.replay()
-        torch.cuda.synchronize()
-
-    return replay
+    return run if device == "cpu" else as_cuda_graph(torch, run)
 
 
 def normal(*shape, dtype=jnp.float32):

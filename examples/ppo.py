@@ -65,7 +65,9 @@ class FlaxMemory(NamedTuple):
     def cell():
         from flax import linen
 
-        return linen.OptimizedLSTMCell(HIDDEN_SIZE)
+        # The default needs QR factorisations, and several under `vmap` can hang on few cores.
+        initializer = linen.initializers.lecun_normal()
+        return linen.OptimizedLSTMCell(HIDDEN_SIZE, recurrent_kernel_init=initializer)
 
     @classmethod
     def init(cls, key):

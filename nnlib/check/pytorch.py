@@ -29,10 +29,10 @@ def _call(torch: ModuleType, platform: str, case: Case) -> Callable[[], None]:
     def run() -> None:
         torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], cotangent)
 
-    return run if platform == "cpu" else _as_cuda_graph(torch, run)
+    return run if platform == "cpu" else as_cuda_graph(torch, run)
 
 
-def _as_cuda_graph(torch: ModuleType, run: Callable[[], None]) -> Callable[[], None]:
+def as_cuda_graph(torch: ModuleType, run: Callable[[], None]) -> Callable[[], None]:
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
             run()

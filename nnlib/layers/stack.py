@@ -1,9 +1,6 @@
-"""What the recurrent layers share: depth, directions, state, and their calls."""
+"""What the recurrent layers share: their settings, their state, and the checks of a call."""
 
-import math
-import warnings
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -11,31 +8,31 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-import cells
 from cells import Backend, Cell, RecurrentWeights
 from cells.backends.choice import check_backend
 from cells.backends.reference import Activations
 from cells.checks import (
     Unmet,
     check_rate,
-    check_shape,
-    check_state,
     describe,
     naming_errors,
     outline,
 )
-from cells.masking import zero_unless
 from cells.precision import wide_dtype
-from cells.quantized import Quantized, holds_quantized, is_quantized
+from cells.quantized import is_quantized
 from cells.recur import backend_for
-from cells.transforms.sharding import batch_parallel
 from cells.weights import Sizes, State, initial_state
 from nnlib.layers.initial_weights import Recipe
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, check_single, setting
-from nnlib.layers.padding import as_array, check_padding, live_steps
-from nnlib.ops import dropout
-
-INSPECT = "inspect"  # In place of a back end.
+from nnlib.layers.padding import as_array, check_padding
+from nnlib.layers.stack_calls import (
+    INSPECT,
+    run_sequences,
+    run_step,
+    unwrapped,
+    warn_of_idle_dropout,
+    with_one_batch_axis,
+)
 
 
 class Stack(Layer):
@@ -114,12 +111,12 @@ class Stack(Layer):
             mask: `[B, T]`, nonzero at live steps, in place of `lengths`. It may have holes.
             reset: `[B, T]`, nonzero at the first step of each separate sequence in a row.
             key: Turns on dropout and zoneout's noise.
-            backend: "auto", "reference", "xla", "native", "ampere" or "hopper"; see `backend_for`.
+            backend: "auto", or a back end's name, such as "xla" or "native"; see `backend_for`.
         """
         x = self._as_sequences(x)
         check_backend(backend)
         lengths, mask = check_padding(x.shape[:-1], lengths, mask, self._time_axis)
-        return _run(self, x, state, lengths, mask, as_array(reset), key, backend)
+        return run_sequences(self, x, state, lengths, mask, as_array(reset), key, backend)
 
     @naming_errors
     def inspect(
@@ -138,7 +135,7 @@ class Stack(Layer):
         """
         x = self._as_sequences(x)
         lengths, mask = check_padding(x.shape[:-1], lengths, mask, self._time_axis)
-        found, _ = _run(self, x, state, lengths, mask, as_array(reset), key, INSPECT)
+        found, _ = run_sequences(self, x, state, lengths, mask, as_array(reset), key, INSPECT)
         return tuple(each._replace(gates=self._shown_gates(each.gates)) for each in found)
 
     @naming_errors
@@ -152,7 +149,7 @@ class Stack(Layer):
         key: PRNGKeyArray | None = None,
     ) -> tuple[Float[Array, "*B output"], Any]:
         """One step of `[B, D]`, with `mask` and `reset` of shape `[B]`. B is any number of axes."""
-        return _step(self, as_array(x), state, as_array(mask), as_array(reset), key)
+        return run_step(self, as_array(x), state, as_array(mask), as_array(reset), key)
 
     def initial_state(self, batch_size: int | Sequence[int] | None = None) -> Any:
         """The state `[B, layers * directions, H]` that sequences start from; None drops B."""
@@ -161,17 +158,17 @@ class Stack(Layer):
         if all(each.initial is None for each in self.weights):
             leading = *batch, len(self.weights)
             return self._to_state(initial_state(self.cell, self.weights[0], leading, dtype))
-        states = [initial_state(self.cell, _unwrapped(w), (*batch, 1), dtype) for w in self.weights]
+        states = [initial_state(self.cell, unwrapped(w), (*batch, 1), dtype) for w in self.weights]
         return self._to_state(jax.tree.map(lambda *parts: jnp.concatenate(parts, -2), *states))
 
     @naming_errors
     def backend_for(self, x: ArrayLike, *, key: PRNGKeyArray | None = None) -> Backend:
         """The back end that `"auto"` takes for this call, and why."""
         x = self._as_sequences(x)
-        x = _with_one_batch_axis(int(self.time_major), x.ndim - 2, x)
+        x = with_one_batch_axis(int(self.time_major), x.ndim - 2, x)
         batch_first = x.swapaxes(0, 1) if self.time_major else x
         rates = {"recurrent_dropout": self.recurrent_dropout, "zoneout": self.zoneout}
-        return backend_for(self.cell, _unwrapped(self.weights[0]), batch_first, key=key, **rates)
+        return backend_for(self.cell, unwrapped(self.weights[0]), batch_first, key=key, **rates)
 
     def _to_state(self, parts: State) -> Any:
         """The state that users see, from the cell's `(h, memory)`."""
@@ -208,12 +205,8 @@ class Stack(Layer):
         extras = [f"{name}={outline(tree)}" for name, tree in optional if tree is not None]
         extras += [f"heads={self.heads}"] * (self.heads > 1) + ["bias=False"] * (first.bias is None)
         sizes = [f"{self.input_size} → {self.hidden_size}", f"layers={self.layers}"]
-        return [
-            *sizes,
-            *settings,
-            *extras,
-            "int8" if is_quantized(first.input) else str(first.input.dtype),
-        ]
+        dtype = "int8" if is_quantized(first.input) else str(first.input.dtype)
+        return [*sizes, *settings, *extras, dtype]
 
     @classmethod
     def _init(
@@ -242,10 +235,7 @@ class Stack(Layer):
         sizes = {"input_size": input_size, "hidden_size": hidden_size, "projection": h_size}
         check_init(dtype, layers=layers, heads=heads, **sizes)
         if hidden_size % heads or h_size % heads:
-            divided = f"hidden_size ({hidden_size})" + f" and projection ({h_size})" * bool(
-                projection
-            )
-            raise Unmet(f"heads to divide {divided}", heads)
+            raise Unmet(f"heads to divide hidden_size ({hidden_size}) and any projection", heads)
         if unknown := settings.keys() - (Stack.__dataclass_fields__.keys() - {"weights"}):
             raise TypeError(f"{name} has no setting {', '.join(sorted(unknown))}.")
         empty = cls(weights=(), **own, **settings)
@@ -254,15 +244,10 @@ class Stack(Layer):
                 "a recurrent matrix for heads or recurrent_dropout to act on", "a cell with none"
             )
         if empty.dropout and layers == 1:
-            _warn_of_idle_dropout(name)
+            warn_of_idle_dropout(name)
 
-        arrays = {
-            "input": True,
-            "recurrent": empty.cell.recurrent,
-            "bias": bias,
-            "gain": layer_norm,
-        }
-        arrays |= {"peephole": peephole, "projection": projection}
+        arrays = {"input": True, "recurrent": empty.cell.recurrent, "bias": bias}
+        arrays |= {"gain": layer_norm, "peephole": peephole, "projection": projection}
         used = [field for field, is_used in arrays.items() if is_used]
         recipe, weights = Recipe(empty.cell, used, dtype, init, recurrent_init, bias_init), []
         for index in range(layers * empty.directions):
@@ -273,170 +258,3 @@ class Stack(Layer):
                 recipe.draw(jax.random.fold_in(key, index), each)._replace(initial=initial)
             )
         return cls(weights=tuple(weights), **own, **settings)
-
-
-@partial(jax.jit, static_argnums=7)
-def _run(
-    layer: Stack,
-    x: Array,
-    state: Any,
-    lengths: Any,
-    mask: Any,
-    reset: Any,
-    key: Any,
-    backend: str,
-    clock: Array | None = None,
-) -> tuple[Any, Any]:
-    axis = int(layer.time_major)
-    batch = x.shape[axis:][: x.ndim - 2]
-    state = _starting_state(layer, state, batch, wide_dtype(x))
-    if reset is not None:
-        check_shape("reset", reset, x.shape[:-1])
-        reset = reset.astype(bool)
-    x, mask = live_steps(x, lengths, mask, layer._time_axis)
-
-    def with_batch_axes(axis: int, a: Array) -> Array:
-        return a.reshape(*a.shape[:axis], *batch, *a.shape[axis + 1 :])
-
-    def as_one_batch(layer: Stack, over_time: Any, state: State, key: Any, clock: Any) -> Any:
-        x, mask, reset = jax.tree.map(partial(_with_one_batch_axis, axis, len(batch)), over_time)
-        state = jax.tree.map(partial(_with_one_batch_axis, 0, len(batch)), state)
-        outputs, state = _through_layers(layer, x, state, mask, reset, key, backend, clock)
-        outputs = jax.tree.map(partial(with_batch_axes, axis), outputs)
-        return outputs, jax.tree.map(partial(with_batch_axes, 0), state)
-
-    run = batch_parallel(as_one_batch, x, axis, len(batch)) if len(batch) > 1 else as_one_batch
-    with jax.named_scope(type(layer).__name__):
-        outputs, parts = run(layer, (x, mask, reset), layer._from_state(state), key, clock)
-    return outputs, layer._to_state(parts)
-
-
-def _starting_state(layer: Stack, state: Any, batch: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """The given state, or else the initial one, for each sequence."""
-    initial = layer.initial_state(batch)
-    if state is None:
-        return jax.tree.map(lambda part: part.astype(dtype), initial)
-    has_parts = isinstance(initial, tuple) and isinstance(state, tuple | list)
-    if has_parts and len(state) == len(initial):
-        state = layer._to_state(layer._from_state(tuple(state)))
-    shapes = [jnp.shape(part) for part in jax.tree.leaves(state)]
-    if shapes == [part.shape[-2:] for part in jax.tree.leaves(initial)]:
-        state = jax.tree.map(lambda part: jnp.broadcast_to(part, (*batch, *part.shape)), state)
-    check_state(state, initial)
-    return state
-
-
-def _with_one_batch_axis(axis: int, count: int, a: Array) -> Array:
-    return a.reshape(*a.shape[:axis], math.prod(a.shape[axis:][:count]), *a.shape[axis + count :])
-
-
-def _through_layers(
-    layer: Stack,
-    x: Array,
-    state: State,
-    mask: Any,
-    reset: Any,
-    key: Any,
-    backend: str,
-    clock: Array | None,
-) -> tuple[Any, State]:
-    """The top layer's outputs, or with `INSPECT` all the `Activations`, and the last state."""
-
-    def key_for(use: int) -> Any:
-        return None if key is None else jax.random.fold_in(key, use)
-
-    def own(index: int) -> tuple[RecurrentWeights, State, Any]:
-        its_state = jax.tree.map(lambda part: part[:, index], state)
-        return _unwrapped(layer.weights[index]), its_state, key_for(index)
-
-    def recur(index: int, x: Array, **more: Any) -> tuple[Any, Any]:
-        weights, its_state, its_key = own(index)
-        return cells.recur(
-            layer.cell,
-            weights,
-            x,
-            its_state,
-            mask=mask,
-            reset=reset,
-            key=its_key,
-            time_major=layer.time_major,
-            reverse=layer.reverse or index % layer.directions == 1,
-            recurrent_dropout=layer.recurrent_dropout,
-            zoneout=layer.zoneout,
-            remat=layer.remat,
-            first_step=clock,
-            **{"inspect": True} if backend == INSPECT else {"backend": backend},
-            **more,
-        )
-
-    if key is not None and layer.dropout and layer.layers == 1:
-        _warn_of_idle_dropout(type(layer).__name__)  # `dataclasses.replace` may have set it.
-    results: list[tuple[Any, State]] = []
-    for first in range(0, len(layer.weights), layer.directions):
-        if first and layer.dropout:
-            between = key_for(len(layer.weights) + first)
-            between = between if clock is None else jax.random.fold_in(between, clock)
-            x = dropout(between, x, layer.dropout)
-        if layer.bidirectional and backend != INSPECT:
-            x, pair = recur(first, x, opposite=own(first + 1))
-            results += [(None, last) for last in pair]
-            continue
-        results += [recur(first + direction, x) for direction in range(layer.directions)]
-        hs = [found.h if backend == INSPECT else found for found, _ in results[first:]]
-        x = jnp.concatenate(hs, axis=-1).astype(x.dtype)
-    found, finals = zip(*results, strict=True)
-    state = jax.tree.map(lambda *parts: jnp.stack(parts, axis=1), *finals)
-    return found if backend == INSPECT else x, state
-
-
-def _warn_of_idle_dropout(name: str) -> None:
-    warnings.warn(
-        f"{name}'s dropout acts between layers, so it does nothing with layers=1. "
-        "Use nn.dropout on its outputs, or recurrent_dropout.",
-        stacklevel=5,
-    )
-
-
-def _unwrapped(weights: RecurrentWeights) -> RecurrentWeights:
-    """Leaves may be wrapped, as Flax NNX wraps them."""
-
-    def unwrap(tree: Any) -> Any:
-        if isinstance(tree, dict):
-            return {name: unwrap(each) for name, each in tree.items()}
-        if isinstance(tree, tuple):
-            return tuple(map(unwrap, tree))
-        if isinstance(tree, Quantized):
-            return Quantized(jnp.asarray(tree.values), jnp.asarray(tree.scale), tree.rows)
-        return None if tree is None else jnp.asarray(tree)
-
-    return RecurrentWeights(*unwrap(weights))
-
-
-@jax.jit
-def _step(layer: Stack, x: Array, state: Any, mask: Any, reset: Any, key: Any) -> tuple[Array, Any]:
-    if layer.bidirectional or layer.reverse:
-        raise Unmet("a layer that runs forwards only", "one that is bidirectional or reverse")
-    check_single(layer.weights[0].input, 2)
-    x = as_input("x", x, layer.input_size)
-    for flag_name, flag in {"mask": mask, "reset": reset}.items():
-        if flag is not None:
-            check_shape(flag_name, flag, x.shape[:-1])
-    axis = layer._time_axis % x.ndim
-    x, mask, reset = jax.tree.map(lambda a: jnp.expand_dims(a, axis), (x, mask, reset))
-    varies = key is not None and layer.recurrent_dropout and (layer.zoneout or layer.dropout)
-    clock = _fingerprint(x, state, mask) if varies else None
-    # One step has nothing to hoist out of a loop, but only the kernel multiplies integers.
-    backend = "auto" if holds_quantized(layer) else "reference"
-    output, state = _run(layer, x, state, None, mask, reset, key, backend, clock)
-    return output.squeeze(axis), state
-
-
-def _fingerprint(x: Array, state: Any, mask: Array | None) -> Array:
-    """A number that stands in for the step's, which no state records.
-
-    Recurrent dropout needs the same key at each step, yet the other noise must change.
-    """
-    x = zero_unless(None if mask is None else mask[..., None].astype(bool), x)
-    leaves = [part.astype(jnp.float32) for part in jax.tree.leaves((x, state))]
-    words = [jax.lax.bitcast_convert_type(part, jnp.uint32) for part in leaves]
-    return sum((part.sum(dtype=jnp.uint32) for part in words), jnp.uint32(0))

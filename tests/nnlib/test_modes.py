@@ -17,6 +17,8 @@ from recurrent_oracle import assert_close, make, normal, random_like
 import cells
 import nnlib as nn
 
+pytestmark = pytest.mark.modes
+
 KEY, X = jax.random.key(0), normal(2, 5, 3)
 
 

@@ -1,6 +1,7 @@
 """This machine's processor, and turning LLVM IR into code for it."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from concurrent.futures import Future
 from functools import cache
 
 from llvmlite import binding
@@ -16,20 +17,31 @@ LANES = 32 if FEATURES.get("avx512f") else 16
 HAS_MASKED_MOVES = bool(FEATURES.get("avx"))
 
 
-_compiler = ThreadPoolExecutor(1, "nnlib-llvm")  # One thread, so modules are linked in order.
-_started: list[Future[int]] = []
+_latest: Future[int] | None = None  # Modules are linked in order, so each waits for the last.
 
 
 def compile_function(text: str, name: str) -> int:
     """The address of the function `name` in the module `text`, compiled without optimisation."""
-    for earlier in _started:
-        earlier.result()  # LLVM would end the process if a function that this calls were missing.
+    if _latest:
+        _latest.result()  # LLVM would end the process if a function that this calls were missing.
     return _compile(text, name, optimise=False)
 
 
 def start_compiling(text: str, name: str) -> None:
     """Compile with optimisation in the background, while Python emits the modules that call it."""
-    _started.append(_compiler.submit(_compile, text, name, optimise=True))
+    global _latest
+    earlier, _latest = _latest, (done := Future[int]())
+
+    def run() -> None:
+        try:
+            if earlier:
+                earlier.result()
+            done.set_result(_compile(text, name, optimise=True))
+        except Exception as error:
+            done.set_exception(error)
+
+    # An executor would refuse this once the main thread has ended, while others may still run.
+    threading.Thread(target=run, name="nnlib-llvm").start()
 
 
 def _compile(text: str, name: str, *, optimise: bool) -> int:

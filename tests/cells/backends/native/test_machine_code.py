@@ -29,7 +29,7 @@ def assembly_of_a_product(monkeypatch):
     with language.define(ir.Function(ir.Module(), signature, "caller")) as (address, size):
         matrix = View(address, (size, size), (size, size))
         products.multiply(matrix, matrix, matrix, add=False)
-    host._started[-1].result()
+    host._latest.result()
     return found[-1]
 
 
