@@ -50,20 +50,23 @@ def backward(
         u = inverse @ (beta * error)
         error -= decays.scores(k, k, diagonal=False) @ u
 
-    def read_backward(query: Array, d_read: Array, diagonal: bool) -> tuple[Array, Array, State]:
-        """For what `query` reads from the state and the chunk: the gradients of it, `k` and S."""
-        d_query, d_k = decays.scores_backward(query, k, d_read @ u.mT, diagonal=diagonal)
+    def read_backward(query: Array, d_read: Array) -> tuple[Array, Array, State]:
+        """For what `query` reads from S and from earlier steps: the gradients of it, `k` and S."""
+        d_query, d_k = decays.scores_backward(query, k, d_read @ u.mT)
         d_query += scaled(d_read @ state.mT, decays.since_start)
         return d_query, d_k, scaled(query, decays.since_start).mT @ d_read
 
-    d_q, d_k, d_state = read_backward(q, d_y, True)
+    d_q, d_k, d_state = read_backward(q, d_y)
     d_v = decays.scores(q, k, diagonal=True).mT @ d_y + scaled(k, decays.until_end) @ d_next
     # A step's running sum of `log_decay` scales what it reads up, and what it writes down.
     d_sums, d_beta = q * d_q - k * d_k, None
+    # What a step reads of itself has not decayed. In `d_sums` it would only add its rounding.
+    d_own = (d_y * u).sum(-1, keepdims=True)
+    d_q, d_k = d_q + d_own * k, d_k + d_own * q
     if beta is not None and inverse is not None:
         d_u = inverse.mT @ d_v
         d_v, d_beta = beta * d_u, (d_u * error).sum(-1, keepdims=True)
-        as_query, as_key, d_recalled = read_backward(k, -d_v, False)
+        as_query, as_key, d_recalled = read_backward(k, -d_v)
         d_k, d_state = d_k + as_query + as_key, d_state + d_recalled
         d_sums += k * (as_query - as_key)
 

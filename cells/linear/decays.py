@@ -78,12 +78,11 @@ class Decays(NamedTuple):
         )
         return sum(rest, first)
 
-    def scores_backward(
-        self, q: Array, k: Array, d_scores: Array, *, diagonal: bool
-    ) -> tuple[Array, Array]:
+    def scores_backward(self, q: Array, k: Array, d_scores: Array) -> tuple[Array, Array]:
+        """For `scores` without the diagonal."""
         d_q, d_k = jnp.zeros_like(q), jnp.zeros_like(k)
         for term in self.terms:
-            d_products = term.weigh(d_scores, diagonal)
+            d_products = term.weigh(d_scores, diagonal=False)
             d_q += scaled(d_products @ scaled(k, term.scale), term.scale)
             d_k += scaled(d_products.mT @ scaled(q, term.scale), term.scale)
         return d_q, d_k

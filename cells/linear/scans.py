@@ -99,7 +99,10 @@ def states(platform: str, job: Diagonal, b: Array) -> Array:
 
 def _times(x: Array, y: Array) -> Array:
     """Many factors above 1 overflow when they are composed, yet leave a zero state zero."""
-    return jnp.where((jnp.isinf(x) & (y == 0)) | (jnp.isinf(y) & (x == 0)), 0, x * y)
+    product = x * y
+    if jnp.iscomplexobj(product):  # Its parts overflow into NaN, which would hide the infinity.
+        product = jnp.where(jnp.isnan(product) & (x == x) & (y == y), jnp.inf, product)
+    return jnp.where((jnp.isinf(x) & (y == 0)) | (jnp.isinf(y) & (x == 0)), 0, product)
 
 
 def _factors(job: Diagonal, like: Array) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from cells.checks import Unmet, naming_errors, outline
+from cells.checks import Unmet, naming_errors
 from cells.quantized import Quantized, is_quantized
 from nnlib.layers.linear import Linear
 from nnlib.layers.stack import Stack
@@ -25,7 +25,8 @@ def quantize(model: Model) -> Model:
     GRU(8 → 4, layers=1, int8; 160 parameters)
     """
     if not any(map(_has_matrices, jax.tree.leaves(model, _has_matrices))):
-        raise Unmet("a model with a recurrent or a linear layer", f"{outline(model):.200}")
+        needed = "a model with a recurrent or a linear layer that has real matrices of its own"
+        raise Unmet(needed, f"a {type(model).__name__} with none")
     return jax.tree.map(_quantize_layer, model, is_leaf=_has_matrices)
 
 

@@ -5,7 +5,7 @@ so that each panel is contiguous. XLA would pack them again at every step.
 """
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from cells.backends.native import words
 from cells.backends.native.host import LANES
@@ -116,13 +116,12 @@ def _tile(numbers: str, rows: int, panels: int, c: View, a: View, b: View, add: 
         for place in places:
             c.prefetch(*place)
     for k in span(0, a.shape[1]):
-        factors = [splat(a.item(row, k)) for row in range(rows)]
-        vectors = [b.vector(k, panel * LANES) for panel in range(panels)]
         if rows > 2:  # Fewer rows have no loads to spare.
             b.prefetch(k + ahead)
+        # Each operand is loaded where it is first used. Any sooner, and Arm's registers run out.
+        factor, vector = cache(lambda row: splat(a.item(row, k))), cache(partial(b.vector, k))
         for (row, column), total in sums.items():
-            operands = total.value, factors[row], vectors[column // LANES]
-            total.value = words.multiply_add(numbers, *operands)
+            total.value = words.multiply_add(numbers, total.value, factor(row), vector(column))
     with when(add):
         for place, total in sums.items():
             total.value = words.add(numbers, total.value, c.vector(*place))

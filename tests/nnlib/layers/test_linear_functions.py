@@ -258,3 +258,19 @@ B, Q = np.ones((2, 5, 3), "f"), np.ones((2, 5, 1, 3), "f")
 def test_an_error_names_the_function_and_the_cause(call, message):
     with pytest.raises((ValueError, TypeError), match=rf"^linear_\w+ needs {message}"):
         call()
+
+
+@pytest.mark.parametrize("keys", [(), (4,)], ids=["for each head", "for each key"])
+def test_a_strong_decays_tiny_gradient_is_not_lost_in_rounding(keys):
+    q, k, v = normal(3, 8, 1, 4)
+    log_decay = np.full((8, 1, *keys), -20, "f")
+    found = jax.grad(lambda g: nn.linear_attention(q, k, v, log_decay=g)[0].sum())(log_decay)
+    # Only what each step reads of the one before it is left.
+    by_key = np.exp(-20.0) * q[1:] * k[:-1] * v[:-1].sum(-1, keepdims=True)
+    np.testing.assert_allclose(found[1:], by_key if keys else by_key.sum(-1), rtol=1e-3)
+
+
+def test_a_parallel_scan_keeps_a_zero_state_under_complex_growth():
+    a, b = jnp.full((1, 1024, 1), 1.2 + 1.6j), jnp.zeros((1, 1024, 1), "F").at[:, -1].set(1)
+    job = scans.Diagonal(a, b[:, 0], None, None)
+    assert (jax.jit(lambda: scans.states("accelerator", job, b))() == b).all()
