@@ -7,6 +7,8 @@ from importlib.util import find_spec
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The size of XLA's pool. Pallas's interpreter blocks a thread for each warpgroup, and one more.
+os.environ.setdefault("NPROC", str(max(os.cpu_count() or 1, 8)))
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ["NNLIB_CACHE"] = os.devnull  # What `nnlib.check` found here must not steer the tests.
 
