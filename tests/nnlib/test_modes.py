@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import re
 from functools import partial
+from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
@@ -217,7 +218,7 @@ def test_debugging_equals_a_symbolic_export_with_strict_promotion_and_x64(name):
 def train(folder):
     layer = nn.GRU.init(KEY, 3, 4)
     layers = [
-        nn.from_torch(nn.to_torch(layer), batch_first=True),
+        nn.from_torch(nn.to_torch(layer), batch_first=True) if find_spec("torch") else layer,
         nn.Linear.init(KEY, 4, 2),
         nn.Embedding.init(KEY, 5, 3),
     ]
