@@ -14,7 +14,7 @@ from cells.weights import Sizes, weight_shapes
 from nnlib.layers.layer import Initializer, draw, uniform
 
 
-@dataclass(frozen=True)
+@dataclass
 class Recipe:
     """What to draw. `used` names the arrays of `RecurrentWeights` that there are."""
 
@@ -24,6 +24,23 @@ class Recipe:
     init: Initializer | None
     recurrent_init: Initializer | None
     bias_init: Initializer | None
+    latest: Array | None = None  # What a user's initializer drew last.
+
+    def __post_init__(self) -> None:
+        self.init = self.init and self._in_turn(self.init)
+        self.recurrent_init = self.recurrent_init and self._in_turn(self.recurrent_init)
+
+    def _in_turn(self, init: Initializer) -> Initializer:
+        """Under `vmap`, orthogonal draws that run at once can deadlock XLA's threads on a CPU."""
+
+        def wait_and_draw(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+            if isinstance(self.latest, jax.core.Tracer):
+                # Never true of weights, but XLA must finish the last draw to know that.
+                key = jnp.where(jnp.isnan(self.latest).all(), jax.random.fold_in(key, 0), key)
+            self.latest = init(key, shape, dtype)
+            return self.latest
+
+        return wait_and_draw
 
     def draw(self, key: PRNGKeyArray, sizes: Sizes) -> RecurrentWeights:
         """A field's key does not depend on which others are used."""

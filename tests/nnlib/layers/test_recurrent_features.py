@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from child_process import run_python
 from random_jobs import cpu_kernels
 from recurrent_oracle import (
     DECAYING,
@@ -177,6 +178,19 @@ def test_heads_store_a_share_and_each_gates_block_is_orthogonal():
     blocks = np.stack(np.split(np.asarray(layer.weights[0].recurrent), 8, 1))
     assert_close(blocks @ blocks.swapaxes(1, 2), np.tile(np.eye(4), (8, 1, 1)))
     assert len(np.unique(blocks[:, 0, 0])) == 8
+
+
+def test_orthogonal_draws_for_many_seeds_finish_on_two_threads_and_equal_single_ones():
+    script = """
+import jax, numpy as np, nnlib as nn
+rule = jax.nn.initializers.orthogonal()
+init = lambda key: nn.LSTM.init(key, 64, 64, layers=2, init=rule, recurrent_init=rule)
+keys, mapped = jax.random.split(jax.random.key(0), 4), jax.jit(jax.vmap(init))
+for _ in range(30):
+    layers = jax.block_until_ready(mapped(keys))
+print(np.allclose(layers.weights[1].recurrent[2], init(keys[2]).weights[1].recurrent, atol=1e-4))
+"""
+    assert run_python("-c", script, NPROC="2") == "True\n"
 
 
 def test_layers_without_a_bias_have_no_such_leaf():
