@@ -56,7 +56,6 @@ class Cell:
     holds_tracer: bool
     h_is_memory: bool
 
-    is_staged: ClassVar[bool] = False
     # Whether gates need be exact only to 1e-7 absolutely. Taking a gate's logarithm needs more.
     tolerates_rounded_gates: ClassVar[bool] = False
 
@@ -120,8 +119,6 @@ class BuiltInCell(Cell):
 
 class StagedCell(BuiltInCell):
     """A cell whose gates depend on each other, so that `update(memory, gate)` asks for each."""
-
-    is_staged = True
 
     def __init__(
         self,

@@ -39,7 +39,7 @@ class Timeline(NamedTuple):
         return jax.tree.map(store, tree, values)
 
     def write_span(self, x: Array, t: Index, span: Array, column: int = 0) -> Array:
-        corner = self._corner(x, t, span.shape[self.axis], column)
+        corner = self.corner(x, t, span.shape[self.axis], column)
         return lax.dynamic_update_slice(
             x, span.astype(x.dtype), corner, allow_negative_indices=False
         )
@@ -57,7 +57,7 @@ class Timeline(NamedTuple):
     def from_running_order(self, x: Array) -> Array:
         return (jnp.flip(x, 0) if self.reverse else x).swapaxes(0, self.axis)
 
-    def _corner(self, x: Array, t: Index, steps: int, column: int) -> list[Array]:
+    def corner(self, x: Array, t: Index, steps: int, column: int) -> list[Array]:
         corner: list[Index] = [0, 0, column]
         corner[self.axis] = x.shape[self.axis] - steps - t if self.reverse else t
         return [jnp.int32(index) for index in corner]
@@ -65,5 +65,5 @@ class Timeline(NamedTuple):
     def _slice(self, x: Array, t: Index, steps: int, start: int, width: int) -> Array:
         sizes = [*x.shape[:2], width]
         sizes[self.axis] = steps
-        corner = self._corner(x, t, steps, start)
+        corner = self.corner(x, t, steps, start)
         return lax.dynamic_slice(x, corner, sizes, allow_negative_indices=False)

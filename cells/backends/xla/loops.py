@@ -104,10 +104,8 @@ def write(time: Timeline, stored: Stored, t: Index, values: PyTree, column: int 
     def each(array: Array, value: Array) -> Array:
         if value.ndim == 2:
             return time.write(array, t, value, column)
-        corner: list[Index] = [0, 0, column]
-        corner[time.axis] = array.shape[time.axis] - len(value) - t if time.reverse else t
         span = time.from_running_order(value).astype(array.dtype)
-        return _update_slice(array, span, list(map(jnp.int32, corner)))
+        return _update_slice(array, span, time.corner(array, t, len(value), column))
 
     return jax.tree.map(each, stored, values)
 
