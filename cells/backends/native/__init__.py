@@ -52,14 +52,12 @@ def unsupported_reason(job: Job, target: Target) -> str | None:
 
 
 def why_not_auto(job: Job, target: Target, backward: bool) -> str | None:
-    from cells.backends.native.host import LANES
-
     if holds_quantized(job):
         return None
     count = job.steps * job.batch
     if count <= 2 and job.width < SMALLEST_FOR_A_STEP:
         return "so little work would not repay starting the kernel"
-    reads_in_place = not (backward or tune(job, target).packs or job.width % LANES)
-    if UNITS_PER_STEP * count < job.width and not reads_in_place:
+    packs = backward or tune(job, target).numbers == "bfloat16"
+    if packs and UNITS_PER_STEP * count < job.width:
         return "so few steps would not repay packing the weights"
     return None

@@ -22,7 +22,7 @@ from cells.backends.native.language import (
     where,
 )
 from cells.backends.native.narrow_products import multiply_outer_pairs, pack_transposed_pairs
-from cells.backends.native.products import as_panels, general, multiply, pack_transpose
+from cells.backends.native.products import as_panels, general, multiply_exactly, pack_transpose
 from cells.backends.native.schedule import Schedule, fill
 from cells.backends.native.steps import NARROW, WIDE
 from cells.backends.native.team import Solo, Team
@@ -45,7 +45,7 @@ class Backward(NamedTuple):
     d_outputs: Buffer  # [N, P]
     d_state: Buffer  # [B, 1 + memories, W], updated in place.
     d_x: Buffer  # [N, D]
-    # Of each matrix and of the "vectors", for each group: [groups, rows, gates, padded columns].
+    # Of each matrix and of the "vectors", for each group: [groups, rows, gates, columns].
     d_weights: dict[str, Buffer]
 
     def kernel(self, variant: Variant, team: Team) -> None:
@@ -58,9 +58,7 @@ class Backward(NamedTuple):
         with when(self.d_x.shape[0] > 0):
             self._pack(variant, team, "input")
             clear_dead(team, self.d_x, space.schedule.live)
-
-        packed = {name: as_panels(room) for name, room in space.packed.items()}
-        self._replace(space=space._replace(packed=packed))._run(variant, across, within)
+        self._run(variant, across, within)
 
     def _run(self, variant: Variant, across: Solo, within: Solo) -> None:
         space, (groups, chunk, _) = self.space, self.space.xs.shape
@@ -133,7 +131,7 @@ class Backward(NamedTuple):
         """Some columns of the sum, over a matrix's gates, of `d_result @ matrix.T`."""
         for part, read in self.space.blocks(variant, name, columns, transposed=True):
             for n, (gate, d) in enumerate(d_results.items()):
-                self.space.times(variant, name, gate, total, d[:, read], part, add=n > 0)
+                self.space.times_transpose(variant, name, gate, total, d[:, read], part, add=n > 0)
 
     def _weight_gradients(
         self, variant: Variant, threads: Solo, group: Value, xs: View, d: PyTree, add: Value
@@ -157,7 +155,7 @@ class Backward(NamedTuple):
                         if variant.numbers == "bfloat16" and name != "vectors":
                             multiply_outer_pairs(*map(general, (c, a, b)), add)
                         else:
-                            multiply(c, a.T, b, add=add)
+                            multiply_exactly(c, a.T, b, add=add)
 
     def _input_gradients(
         self, variant: Variant, threads: Solo, d_xs: View, d: StepGradients, schedule: Schedule

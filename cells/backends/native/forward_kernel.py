@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxtyping import PyTree
 
 from cells.backends.native.host import LANES
-from cells.backends.native.language import Value, optimised, pieces, span, when, where
+from cells.backends.native.language import Value, optimised, pieces, span, when
 from cells.backends.native.narrow_products import pack_pairs
 from cells.backends.native.products import as_panels, pack
 from cells.backends.native.schedule import Schedule, fill
@@ -34,14 +34,12 @@ class Forward(NamedTuple):
         clear_dead(team, self.outputs, space.schedule.live)
         self._clear_dead_saved(team)
         for name, packed in space.packed.items():
-            matrix, copy = space.words(name), pack_pairs if variant.numbers == "bfloat16" else pack
-            for columns in team.shares(where(packed.shape[0] > 0, matrix.shape[2], 0), LANES):
+            matrix = space.words(name)[:, :, space.first_packed(name) :]
+            copy = pack_pairs if variant.numbers == "bfloat16" else pack
+            for columns in team.shares(matrix.shape[2], LANES):
                 for gate in span(0, matrix.shape[1]):
                     copy(as_panels(packed)[gate, :, columns], matrix[:, gate, columns])
 
-        space = space._replace(
-            packed={name: space.as_right_operands(name) for name in space.packed}
-        )
         for group in across.each(groups):
             for entries in pieces(*space.schedule.of_group(group), chunk):
                 schedule, count = space.schedule.part(entries), entries.stop - entries.start
@@ -54,9 +52,10 @@ class Forward(NamedTuple):
                 with optimised():
                     for wave in schedule.waves():
                         places = partial(self._places, variant, schedule.part(wave))
-                        run_wave(
-                            within, slots.part(wave), places, partial(_product, space, variant)
-                        )
+                        product = partial(_product, space, variant)
+                        # The weights that one step reads last are still in the cache for the next.
+                        turns = schedule.step(wave.start) & 1 == 1 if variant.by_columns else None
+                        run_wave(within, slots.part(wave), places, product, turns)
 
     @optimised()
     def _clear_dead_saved(self, team: Team) -> None:

@@ -6,17 +6,13 @@ The left operand comes as floats, and is turned into words on the stack, a block
 from dataclasses import replace
 from functools import partial
 
-from llvmlite import ir
-
 from cells.backends.native import words
 from cells.backends.native.elementary import intrinsic
 from cells.backends.native.host import LANES
 from cells.backends.native.language import (
     BYTE,
-    FLOAT,
     Value,
     Variable,
-    allocate,
     as_value,
     at_least,
     at_most,
@@ -28,13 +24,13 @@ from cells.backends.native.language import (
     where,
 )
 from cells.backends.native.products import (
-    BLOCK_COLUMNS,
     BLOCK_DEPTH,
     STRIP_ROWS,
-    fill_panel,
     multiply,
+    multiply_exactly,
+    pack_transpose,
 )
-from cells.backends.native.views import INTEGERS, VECTOR, View, reduce_lanes, splat
+from cells.backends.native.views import INTEGERS, VECTOR, View, on_the_stack, reduce_lanes, splat
 from cells.quantized import GROUP, LARGEST
 
 BLOCK_ROWS = LANES // STRIP_ROWS * STRIP_ROWS  # Whole strips, and at most one vector.
@@ -50,17 +46,17 @@ def pack_pairs(target: View, source: View) -> None:
 
 
 def pack_transposed_pairs(target: View, source: View) -> None:
-    block = _on_the_stack(LANES, BLOCK_DEPTH)
+    block = on_the_stack(LANES, BLOCK_DEPTH)
     for panel in pieces(0, source.shape[0], LANES):
         for ks in pieces(0, source.shape[1], 128):
             paired = _pair_neighbours(block, source[panel, ks])
-            fill_panel(target[ks.start // 2 :, panel], paired.T)
+            pack_transpose(target[ks.start // 2 :, panel], paired)
 
 
 @partial(routine, shared=True)
 def multiply_packed_pairs(c: View, a: View, b: View, add: Value) -> None:
     """`b` holds pairs already, and the rows of `a` are contiguous."""
-    block = _on_the_stack(BLOCK_ROWS, BLOCK_DEPTH)
+    block = on_the_stack(BLOCK_ROWS, BLOCK_DEPTH)
     for ks in pieces(0, a.shape[1], 2 * BLOCK_DEPTH):
         for rows in pieces(0, a.shape[0], BLOCK_ROWS):
             paired, adds = _pair_neighbours(block, a[rows, ks]), add | (ks.start > 0)
@@ -69,19 +65,19 @@ def multiply_packed_pairs(c: View, a: View, b: View, add: Value) -> None:
 
 @partial(routine, shared=True)
 def multiply_outer_pairs(c: View, rows: View, d: View, add: Value) -> None:
-    """`rows.T @ d`, both of floats."""
-    depth = BLOCK_DEPTH * 3 // 4  # A block of `d` then takes under 100 kB of the stack.
-    left, room = _on_the_stack(depth, LANES), _on_the_stack(BLOCK_COLUMNS, depth)
-    right = replace(room, shape=(depth, BLOCK_COLUMNS), strides=(LANES, depth))
+    """`rows.T @ d`, both of floats. `c` needs no room for whole panels."""
+    depth, width = 192, 128  # A block of `d` then takes under 100 kB of the stack.
+    left, room = on_the_stack(depth, LANES), on_the_stack(width, depth)
+    right = replace(room, shape=(depth, width), strides=(LANES, depth))
     for first in span(0, at_least(as_value(d.shape[0]), 1), 2 * depth):
         ks = slice(first, at_most(first + 2 * depth, d.shape[0]))
         pairs, adds = (ks.stop - first + 1) // 2, add | (first > 0)
-        for columns in pieces(0, c.shape[1], BLOCK_COLUMNS):
+        for columns in pieces(0, c.shape[1], width):
             pack_pairs(right, d[ks, columns])
             for part in pieces(0, c.shape[0], BLOCK_ROWS):
                 _pair_rows(left, rows[ks, part])
                 paired = left[:pairs, : part.stop - part.start].T
-                multiply(c[part, columns], paired, right, add=adds, numbers="bfloat16")
+                multiply_exactly(c[part, columns], paired, right, add=adds, numbers="bfloat16")
 
 
 @partial(routine, shared=True)
@@ -91,9 +87,9 @@ def multiply_bytes(c: View, a: View, b: View, scales: View, add: Value) -> None:
     Each row of `a` becomes two rows of bytes, a coarse and a fine one. With the first alone, one
     large feature would round all the others to zero.
     """
-    block = _on_the_stack(STRIP_ROWS, BYTES_DEEP // GROUP)
-    sums, offsets = _on_the_stack(STRIP_ROWS, BYTES_WIDE), _on_the_stack(STRIP_ROWS, LANES)
-    row_scales = _on_the_stack(STRIP_ROWS // 2, LANES)
+    block = on_the_stack(STRIP_ROWS, BYTES_DEEP // GROUP)
+    sums, offsets = on_the_stack(STRIP_ROWS, BYTES_WIDE), on_the_stack(STRIP_ROWS, LANES)
+    row_scales = on_the_stack(STRIP_ROWS // 2, LANES)
 
     def exact(n: Value, column: Value) -> Value:
         integers = sums.vector(n, column, of=INTEGERS) - offsets.vector(n, of=INTEGERS)
@@ -169,9 +165,3 @@ def _pair_rows(target: View, rows: View) -> None:
         replace(target, strides=(LANES, 1))[k // 2] = words.rows_as_pairs(
             rows.vector(k, only=width), lower
         )
-
-
-def _on_the_stack(rows: int, columns: int) -> View:
-    address = allocate(ir.ArrayType(FLOAT, rows * columns))
-    address.align = 64
-    return View.dense(Value(address), (rows, columns), FLOAT)

@@ -28,12 +28,15 @@ def forward(job: Job, tuning: Tuning, save: bool) -> tuple[Result, Saved | None]
     variant, matrices = _variant(job, tuning, "forward"), _matrices(job)
     memories, memory_tree = jax.tree.flatten(job.state[1])
 
-    def room_for(matrix: Array) -> jax.ShapeDtypeStruct:
-        rows, gates, columns = matrix.shape[:3]
-        packs = tuning.packs or tuning.numbers == "bfloat16" or columns % LANES != 0
-        return _floats(packs * gates, _padded(columns), _words(rows, tuning))
+    def room_for(name: str) -> jax.ShapeDtypeStruct:
+        """A last panel that is not whole is always packed, since a read would run past its end."""
+        rows, gates, columns = matrices[name].shape[:3]
+        in_place = name in tuning.in_place and tuning.numbers != "bfloat16"
+        return _floats(
+            gates, _padded(columns % LANES if in_place else columns), _words(rows, tuning)
+        )
 
-    packed = {name: room_for(matrix) for name, matrix in matrices.items()}
+    packed = {name: room_for(name) for name in matrices}
     leading = save * job.steps, job.batch
     arrays = Forward(
         _workspace(job, tuning, variant.plan, matrices, packed),
@@ -72,8 +75,7 @@ def backward(
         d_state=InPlace(_stack(job, cotangents[1])),
         d_x=_floats(wanted.x * job.steps * job.batch, job.x.shape[2]),
         d_weights={
-            name: _floats(wanted.weights * tuning.groups, rows, gates, _padded(columns))
-            for name, (rows, gates, columns) in shapes.items()
+            name: _floats(wanted.weights * tuning.groups, *shape) for name, shape in shapes.items()
         },
     )
     done = launch(arrays, variant, tuning.threads)
@@ -88,12 +90,10 @@ def backward(
     return d_weights, d_x, _unstack(done.d_state, job.state)
 
 
-def _weight_gradients(job: Job, padded: dict[str, Array]) -> RecurrentWeights:
-    gates, (d_vectors,) = len(job.cell.gates), padded.pop("vectors")
+def _weight_gradients(job: Job, sums: dict[str, Array]) -> RecurrentWeights:
+    gates, (d_vectors,) = len(job.cell.gates), sums.pop("vectors")
     found: PyTree = {"recurrent": None, "bias": d_vectors[:gates, : job.width].ravel()}
-    for name, d in padded.items():
-        like = getattr(job.weights, name)
-        found[name] = d[..., : like.shape[1] // d.shape[1]].reshape(like.shape)
+    found |= {name: d.reshape(getattr(job.weights, name).shape) for name, d in sums.items()}
     vectors, tree = jax.tree.flatten(job.vectors)
     rows = [d_vectors[n : n + 1, : like.shape[1]] for n, like in enumerate(vectors, gates)]
     return jax.tree.unflatten(tree, rows).placed_in(RecurrentWeights(**found))

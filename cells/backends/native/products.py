@@ -7,10 +7,13 @@ so that each panel is contiguous. XLA would pack them again at every step.
 from dataclasses import replace
 from functools import cache, partial
 
+from llvmlite import ir
+
 from cells.backends.native import words
 from cells.backends.native.host import LANES
 from cells.backends.native.language import (
     BOOL,
+    FLOAT,
     Value,
     Variable,
     as_value,
@@ -25,11 +28,23 @@ from cells.backends.native.language import (
     where,
     while_,
 )
-from cells.backends.native.views import VECTOR, View, splat
+from cells.backends.native.views import (
+    VECTOR,
+    View,
+    lanes_of,
+    on_the_stack,
+    splat,
+    store_first_lanes,
+)
 
-STRIP_ROWS = 6  # A strip of the left matrix stays in the first-level cache,
-BLOCK_DEPTH, BLOCK_COLUMNS = 256, 128  # and a block of the right one in the second.
+# A strip of the left matrix stays in the first-level cache, and a block of the right one in the
+# second. AVX-512 has registers for eight rows, and batches are often multiples of eight.
+STRIP_ROWS = 8 if LANES == 32 else 6
+BLOCK_DEPTH, BLOCK_COLUMNS = 256, 8 * LANES
+SQUARE = LANES // 2  # The side of a square that is transposed in registers.
 PREFETCH_ROWS = 32
+# A sum waits for its own last multiply-add, so a strip of few rows takes several panels at once.
+PANELS = {1: (8, 4, 2, 1), 2: (4, 2, 1)} if LANES == 32 else {1: (4, 2, 1), 2: (2, 1)}
 
 
 def as_panels(memory: View) -> View:
@@ -38,31 +53,50 @@ def as_panels(memory: View) -> View:
     return replace(memory, shape=(gates, depth, columns), strides=(memory.strides[0], LANES, depth))
 
 
-@partial(routine, shared=True)
 def pack(target: View, source: View) -> None:
-    """Copy a matrix into panels. Spare lanes keep what they held."""
-    for ks in pieces(0, source.shape[0], 8):
-        for panel in pieces(0, source.shape[1], LANES):
-            whole = panel.stop - panel.start == LANES
-            with when(whole):
-                for k in each(ks):
-                    target[k, panel.start] = source.vector(k, panel.start)
-            with when(~whole):
-                fill_panel(target[ks, panel], source[ks, panel])
+    """Copy a matrix into panels. Its rows are contiguous."""
+    _pack(general(target), general(source))
+
+
+def pack_transpose(target: View, source: View) -> None:
+    """`pack` of `source.T`. Spare lanes keep what they held."""
+    _pack_transpose(general(target), general(source))
 
 
 @partial(routine, shared=True)
-def pack_transpose(target: View, source: View) -> None:
+def _pack(target: View, source: View) -> None:
+    rows, width = replace(source, strides=(source.strides[0], 1)), as_value(source.shape[1])
+    for ks in pieces(0, source.shape[0], 8):
+        for column in span(0, width, LANES):
+            for k in each(ks):
+                target[k, column] = rows.vector(k, column, only=width - column)
+
+
+@partial(routine, shared=True)
+def _pack_transpose(target: View, source: View) -> None:
     for panel in pieces(0, source.shape[0], LANES):
-        for ks in pieces(0, source.shape[1], 64):
-            fill_panel(target[ks, panel], source[panel, ks].T)
+        lanes = replace(target[:, panel], strides=(LANES, 1))
+        rows = replace(source[panel], strides=(source.strides[0], 1))
+        for ks in pieces(0, source.shape[1], SQUARE):
+            for part in pieces(0, rows.shape[0], SQUARE):
+                _transpose(lanes[ks, part], rows[part, ks])
 
 
-def fill_panel(panel: View, source: View) -> None:
-    lanes = replace(panel, strides=(LANES, 1))
-    for lane in span(0, source.shape[1]):
-        for k in span(0, source.shape[0]):
-            lanes[k, lane] = source.item(k, lane)
+def _transpose(target: View, source: View) -> None:
+    """A whole square goes through registers: each round interleaves its two halves' rows."""
+    is_whole = as_value(source.shape[0] * source.shape[1]) == SQUARE * SQUARE
+    with when(is_whole):
+        rows = [source.vector(n, of=ir.VectorType(FLOAT, SQUARE)) for n in range(SQUARE)]
+        order = [n // 2 + n % 2 * SQUARE for n in range(2 * SQUARE)]
+        for _ in range(SQUARE.bit_length() - 1):
+            pairs = zip(rows[: SQUARE // 2], rows[SQUARE // 2 :], strict=True)
+            rows = [lanes_of(*pair, order[n : n + SQUARE]) for pair in pairs for n in (0, SQUARE)]
+        for n, row in enumerate(rows):
+            target[n] = row
+    with when(~is_whole):
+        for n in span(0, source.shape[0]):
+            for k in span(0, source.shape[1]):
+                target[k, n] = source.item(n, k)
 
 
 def multiply(c: View, a: View, b: View, *, add: Value | bool, numbers: str = "float32") -> None:
@@ -72,6 +106,27 @@ def multiply(c: View, a: View, b: View, *, add: Value | bool, numbers: str = "fl
     """
     rows = replace(general(c), strides=(as_value(c.strides[0]), 1))
     _multiply(numbers, rows, general(a), general(b), as_flag(add))
+
+
+def multiply_exactly(c: View, a: View, b: View, *, add: Value, numbers: str = "float32") -> None:
+    """`multiply`, for a `c` that has no room beyond its last column."""
+    _multiply_exactly(numbers, general(c), general(a), general(b), add)
+
+
+@partial(routine, shared=True)
+def _multiply_exactly(numbers: str, c: View, a: View, b: View, add: Value) -> None:
+    whole = as_value(c.shape[1]) // LANES * LANES
+    multiply(c[:, :whole], a, b, add=add, numbers=numbers)
+    rest, spare = replace(c[:, whole:], strides=(c.strides[0], 1)), on_the_stack(STRIP_ROWS, LANES)
+    for strip in pieces(0, where(whole < c.shape[1], c.shape[0], 0), STRIP_ROWS):
+        multiply(
+            spare[: strip.stop - strip.start], a[strip], b[:, whole:], add=False, numbers=numbers
+        )
+        for n in each(strip):
+            old = rest.vector(n, only=where(add, rest.shape[1], 0))
+            store_first_lanes(
+                as_value(rest.shape[1]), [(rest[n], old + spare.vector(n - strip.start))]
+            )
 
 
 def general(x: View) -> View:
@@ -98,9 +153,8 @@ def _multiply(numbers: str, c: View, a: View, b: View, add: Value) -> None:
 
 @routine
 def _strip(numbers: str, rows: int, c: View, a: View, b: View, add: Value) -> None:
-    """A sum waits for its own last multiply-add, so few rows take several panels at once."""
     column = Variable(0)
-    for panels in {1: (4, 2, 1), 2: (2, 1)}.get(rows, (1,)):
+    for panels in PANELS.get(rows, (1,)):
         before_last_panel = as_value(c.shape[1]) - (panels - 1) * LANES
         with while_(lambda: column.value < before_last_panel):
             _tile(numbers, rows, panels, c[:, column.value :], a, b[:, column.value :], add)

@@ -9,10 +9,11 @@ from jaxtyping import Array
 from cells.backends.job import Job, Target
 from cells.quantized import is_quantized
 
-CHUNK_ROWS = 192
-ROWS_TO_REPAY_PACKING = 8
+CHUNK_ROWS, ROWS_FOR_WIDE_WEIGHTS = 192, 512
+ROWS_A_READ, READS_TO_REPAY_PACKING = 8, 32  # A product reads the weights once for so many rows.
 NARROWEST_FOR_BFLOAT16 = 128  # Below this, rounding the operands costs more than it saves.
 SMALL_WEIGHTS = 1 << 17  # This many floats fit in a core's own cache.
+WIDE_WEIGHTS = 3 << 19  # From about 440 units, in an LSTM.
 
 # Costs, in the time of a multiply-add.
 GATE_COST, ROW_COST = 32, 1_000  # Of one unit's gate, and of visiting one step of one row.
@@ -30,14 +31,14 @@ class Tuning:
             copy of the weights' gradients. With one, threads share the columns of each product.
         chunk: How many live steps share one input projection and one product for each gradient.
         numbers: What the products' operands are rounded to: "float32", "bfloat16" or "int8".
-        packs: Whether the forward pass repays packing the weights, where it could do without.
+        in_place: The matrices that the forward pass reads too seldom to repay packing them.
     """
 
     threads: int
     groups: int
     chunk: int
     numbers: str = "float32"
-    packs: bool = True
+    in_place: tuple[str, ...] = ()
 
     @property
     def by_columns(self) -> bool:
@@ -63,8 +64,11 @@ def tune(job: Job, target: Target) -> Tuning:
     numbers = _numbers(job)
     # A gradient's sum of pairs is half as long, and its result is as costly to read and write.
     rows = CHUNK_ROWS * (2 if numbers == "bfloat16" else 1)
-    chunk = min(count, rows // 2 if width >= 384 else rows)  # Wide rows would outgrow the cache.
-    rest = chunk, numbers, count >= ROWS_TO_REPAY_PACKING
+    # Each chunk reads all the weights, and reads and writes their gradients.
+    chunk = min(count, max(rows, ROWS_FOR_WIDE_WEIGHTS * (weights > WIDE_WEIGHTS)))
+    each_step = steps * math.ceil(batch / ROWS_A_READ)
+    reads = {"input": count / ROWS_A_READ, "recurrent": each_step, "projection": each_step}
+    rest = chunk, numbers, tuple(name for name, n in reads.items() if n < READS_TO_REPAY_PACKING)
     # Wide weights outgrow a core's cache, and by columns each core reads only its share of them.
     if by_columns > by_rows or (by_columns == by_rows and width > 256):
         return Tuning(by_columns, 1, *rest)
@@ -81,8 +85,6 @@ def _numbers(job: Job) -> str:
 
     if all(map(is_quantized, _matrices(job))) and job.sizes.heads == 1:
         return "int8"
-    is_large = (
-        job.width >= NARROWEST_FOR_BFLOAT16 and job.steps * job.batch >= ROWS_TO_REPAY_PACKING
-    )
+    is_large = job.width >= NARROWEST_FOR_BFLOAT16 and job.steps * job.batch >= ROWS_A_READ
     has_products = job.x.dtype == jnp.bfloat16 and FEATURES.get("avx512bf16")
     return "bfloat16" if has_products and is_large else "float32"

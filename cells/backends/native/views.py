@@ -176,6 +176,12 @@ def _spare_vector() -> View:
     return View(Value(allocate(VECTOR)), (LANES,), (1,))
 
 
+def on_the_stack(rows: int, columns: int) -> View:
+    address = allocate(ir.ArrayType(FLOAT, rows * columns))
+    address.align = 64
+    return View.dense(Value(address), (rows, columns), FLOAT)
+
+
 def copy(target: View, source: View) -> None:
     """Copy a row of floats to the start of `target`."""
     size, volatile = as_value(4 * source.shape[0]), constant(False, BOOL)

@@ -93,11 +93,27 @@ class Slots(NamedTuple):
         return replace(room[:, slots[home] * self.padded :], shape=(self.kept.shape[0], size))
 
 
-def run_wave(threads: Solo, slots: Slots, places: Places, make_product: MakeProduct) -> None:
+def run_wave(
+    threads: Solo,
+    slots: Slots,
+    places: Places,
+    make_product: MakeProduct,
+    turns: Value | None = None,
+) -> None:
+    """Where `turns` is true, each phase makes its products in the opposite order."""
     operations, count = slots.plan.program.operations, slots.kept.shape[0]
     types: dict[int, ir.Type] = {}
 
     def multiply(products: Sequence[int], columns: slice) -> None:
+        if turns is None or len(products) < 2:
+            in_order(products, columns)
+            return
+        with when(turns):
+            in_order(products[::-1], columns)
+        with when(~turns):
+            in_order(products, columns)
+
+    def in_order(products: Sequence[int], columns: slice) -> None:
         for n in products:
             sources = [slots.of(x, operations[n].parameters[0]) for x in operations[n].operands]
             make_product(operations[n], slots.of(n), sources, columns)

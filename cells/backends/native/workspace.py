@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 import jax
 
+from cells.backends.native.host import LANES
 from cells.backends.native.language import (
     FLOAT,
     Int,
     Value,
+    Variable,
     as_value,
     at_least,
     at_most,
@@ -22,6 +24,7 @@ from cells.backends.native.language import (
     span,
     when,
     where,
+    while_,
 )
 from cells.backends.native.narrow_products import multiply_bytes, multiply_packed_pairs
 from cells.backends.native.plan import Plan
@@ -64,7 +67,7 @@ class Workspace(NamedTuple):
     vectors: Buffer  # [count, W]: each gate's early bias, and then the `Vectors`.
     matrices: dict[str, Buffer]  # [rows, gates, columns], by their names in `RecurrentWeights`.
     scales: dict[str, Buffer]  # [gates, W], of matrices [rows / 4, gates, columns, 4] of int8.
-    packed: dict[str, Buffer]  # Empty for a matrix that is used where it lies.
+    packed: dict[str, Buffer]  # [gates, columns, depth]: room for all of a matrix, or for its end.
     xs: Buffer  # [groups, chunk, D or more]: a chunk's inputs, in the schedule's order.
     kept: Buffer  # [groups, chunk, size]: room for the `Slots` that last for a chunk,
     temporary: Buffer  # and [groups, rows, size] for the others.
@@ -92,27 +95,39 @@ class Workspace(NamedTuple):
         matrix = self.matrices[name]
         return View.dense(matrix.address, matrix.shape[:3], FLOAT)
 
-    def as_right_operands(self, name: str) -> View:
-        """`[gates, depth, columns]`: the packed matrices, or if there are none, the given ones."""
-        words, packed = self.words(name), self.packed[name]
-        given = replace(words, strides=(words.strides[1], words.strides[0], 1))
-        choices = general(as_panels(packed)), general(given)
-        return replace(
-            jax.tree.map(partial(where, packed.shape[0] > 0), *choices), shape=choices[0].shape
-        )
+    def first_packed(self, name: str) -> Value:
+        """The forward kernel reads the columns before this one where they lie."""
+        columns = as_value(self.matrices[name].shape[2])
+        return (columns + (LANES - 1)) // LANES * LANES - self.packed[name].shape[1]
+
+    def panels(self, name: str, gate: int, columns: slice) -> Iterator[tuple[slice, View]]:
+        """Cut some columns of a matrix into those that lie in place and the packed ones."""
+        split, start = self.first_packed(name), Variable(columns.start)
+        with while_(lambda: start.value < columns.stop):
+            in_place = start.value < split
+            part = slice(start.value, where(in_place, at_most(split, columns.stop), columns.stop))
+            packed = as_panels(self.packed[name])[gate, :, part.start - split : part.stop - split]
+            given = replace(self.words(name)[:, gate, part], shape=packed.shape)
+            yield part, jax.tree.map(partial(where, in_place), general(given), general(packed))
+            start.value = part.stop
 
     def times(
         self, variant: Variant, name: str, gate: int, c: View, a: View, columns: slice, *, add: bool
     ) -> None:
-        """Those columns of `c = a @ matrix`, or of `c += a @ matrix`, from `packed` panels."""
-        operands = c[:, columns], a, self.packed[name][gate, :, columns]
-        if variant.numbers == "float32":
-            multiply(*operands, add=add)
-        elif variant.numbers == "bfloat16":
-            multiply_packed_pairs(*map(general, operands), as_flag(add))
-        else:
-            scales = general(self.scales[name][gate, columns])
-            multiply_bytes(*map(general, operands), scales, as_flag(add))
+        """Those columns of `c = a @ matrix`, or of `c += a @ matrix`."""
+        for part, b in self.panels(name, gate, columns):
+            if variant.numbers == "int8":
+                operands = c[:, part], a, b, self.scales[name][gate, part]
+                multiply_bytes(*map(general, operands), as_flag(add))
+            else:
+                _multiply_floats(variant, c[:, part], a, b, add)
+
+    def times_transpose(
+        self, variant: Variant, name: str, gate: int, c: View, a: View, columns: slice, *, add: bool
+    ) -> None:
+        """The same with `matrix.T`, all of which the backward kernel packs."""
+        b = as_panels(self.packed[name])[gate, :, columns]
+        _multiply_floats(variant, c[:, columns], a, b, add)
 
     def blocks(
         self, variant: Variant, matrix: str, columns: slice, *, transposed: bool = False
@@ -128,6 +143,13 @@ class Workspace(NamedTuple):
         for head in span(start // size, (stop + size - 1) // size):
             part = slice(at_least(head * size, start), at_most(head * size + size, stop))
             yield part, slice(head * depth, head * depth + depth)
+
+
+def _multiply_floats(variant: Variant, c: View, a: View, b: View, add: bool) -> None:
+    if variant.numbers == "bfloat16":
+        multiply_packed_pairs(*map(general, (c, a, b)), as_flag(add))
+    else:
+        multiply(c, a, b, add=add)
 
 
 def gather(threads: Solo, target: View, source: View, schedule: Schedule) -> None:

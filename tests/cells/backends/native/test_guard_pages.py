@@ -125,7 +125,10 @@ def test_narrow_products_and_unpacked_weights_stay_inside_their_arrays(
 ):
     if numbers == "bfloat16" and not host.FEATURES.get("avx512bf16"):
         pytest.skip("this processor has no bfloat16 products")
-    layer, tuning = make("lstm", size, width), replace(tuning, numbers=numbers, packs=False)
+    layer, tuning = (
+        make("lstm", size, width),
+        replace(tuning, numbers=numbers, in_place=("input", "recurrent")),
+    )
     job = random_job(nn.quantize(layer) if numbers == "int8" else layer, Timeline(1), 9, 7)
     if numbers == "int8":
         run, expected = lambda: native.forward(job, tuning, False)[0], reference.run(job)
