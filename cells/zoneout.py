@@ -9,15 +9,14 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Int32, PRNGKeyArray
 
+from cells.hashing import mix, word
 from cells.masking import select
 from cells.weights import State
 
 GOLDEN_RATIO = 0x9E3779B9
-MIXING_ROUNDS = (16, 0x7FEB352D), (15, 0x846CA68B)  # Wellons's "lowbias32".
 DRAWN_BITS = 24
 
 
@@ -45,19 +44,12 @@ def zone_out(
         return jax.tree.map(lambda o, n: rate * o + (1 - rate) * n, (old[0], memory), new)
 
     def stays(like: Array, stream: int) -> Array:
-        counter = units(like) * _word(2) + _word(stream)
-        return _hash(seed + counter * _word(GOLDEN_RATIO)) < _word(round(rate * 2**DRAWN_BITS))
+        counter = units(like) * word(2) + word(stream)
+        drawn = lax.shift_right_logical(
+            mix(seed + counter * word(GOLDEN_RATIO)), word(32 - DRAWN_BITS)
+        )
+        return drawn < word(round(rate * 2**DRAWN_BITS))
 
     memory_stays = stays(jax.tree.leaves(new[1])[0], 0)
     h_stays = memory_stays if h_is_memory else stays(new[0], 1)
     return select(h_stays, old[0], new[0]), select(memory_stays, old[1], new[1])
-
-
-def _hash(x: Array) -> Array:
-    for shift, factor in MIXING_ROUNDS:
-        x = (x ^ lax.shift_right_logical(x, _word(shift))) * _word(factor)
-    return lax.shift_right_logical(x, _word(32 - DRAWN_BITS))
-
-
-def _word(bits: int) -> np.int32:
-    return np.uint32(bits).view(np.int32)

@@ -49,18 +49,18 @@ def init(key, words, recipe):
 
 
 def surprise(model, inputs, targets, state, key=None):
-    """−log p of each target. Dropout touches only the connections that are not recurrent."""
+    """The mean of −log p. Dropout touches only the connections that are not recurrent."""
     keys, dropout = split(key, 3), model.lstm.dropout
     x = nn.dropout(keys[0], model.embedding(inputs), dropout)
     h, state = model.lstm(x, state, key=keys[1])
-    return nn.pickneglogsoftmax(model.output(nn.dropout(keys[2], h, dropout)), targets), state
+    return nn.linear_cross_entropy(model.output, nn.dropout(keys[2], h, dropout), targets), state
 
 
 def loss(model, batch, key, state):
     """Summed over time and averaged over the streams, whose state starts each epoch at zero."""
     state = jax.tree.map(lambda part: jnp.where(batch.reset[:, :1, None], 0, part), state)
-    losses, state = surprise(model, batch.inputs, batch.targets, state, key)
-    return losses.sum() / len(losses), state
+    mean, state = surprise(model, batch.inputs, batch.targets, state, key)
+    return mean * batch.targets.shape[1], state
 
 
 def optimizer(recipe, steps_per_epoch):
@@ -76,8 +76,8 @@ def perplexity(model, text, piece=500):
     total, state = 0.0, model.lstm.initial_state(1)
     for start in range(0, len(text) - 1, piece):
         words = text[None, start : start + piece + 1]
-        losses, state = jax.jit(surprise)(model, words[:, :-1], words[:, 1:], state)
-        total += np.sum(np.asarray(losses), dtype=float)
+        mean, state = jax.jit(surprise)(model, words[:, :-1], words[:, 1:], state)
+        total += float(mean) * (words.size - 1)
     return np.exp(total / (len(text) - 1))
 
 

@@ -57,11 +57,14 @@ def read_source(model, german, key=None):
     return state, model.decoder.prepare(memory, german.lengths)
 
 
-def scores(model, previous, attended, key=None):
-    """Of each next word. The English embeddings are also the output's weights."""
+def read_out(model, previous, attended, key=None):
     features = jnp.concatenate([previous, attended.hidden, attended.context], axis=-1)
-    readout = nn.dropout(key, jnp.tanh(model.readout(features)), DROPOUT)
-    return readout @ model.english.table.T + model.output_bias
+    return nn.dropout(key, jnp.tanh(model.readout(features)), DROPOUT)
+
+
+def output_layer(model):
+    """The English embeddings are also its weights."""
+    return nn.Linear(weight=model.english.table.T, bias=model.output_bias)
 
 
 def loss(model, batch, key):
@@ -70,10 +73,10 @@ def loss(model, batch, key):
     shifted = jnp.pad(english.values[:, :-1], [(0, 0), (1, 0)], constant_values=END)
     previous = embed(model.english, shifted, keys[1])
     attended, _ = model.decoder(previous, state, source)
-    logits = scores(model, previous, attended, keys[2])
-    wanted = optax.smooth_labels(jax.nn.one_hot(english.values, logits.shape[-1]), SMOOTHING)
-    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.sum(wanted * logits, axis=-1)
-    return losses.mean(where=english.mask)
+    h = read_out(model, previous, attended, keys[2])
+    return nn.linear_cross_entropy(
+        output_layer(model), h, english.values, mask=english.mask, label_smoothing=SMOOTHING
+    )
 
 
 def optimizer(steps):
@@ -89,8 +92,9 @@ def translate(model, german):
     def step(words, state, source):
         previous = embed(model.english, words)
         attended, state = model.decoder.step(previous, state, source)
-        return scores(model, previous, attended).at[:, UNKNOWN].set(-jnp.inf), state
+        return output(read_out(model, previous, attended)).at[:, UNKNOWN].set(-jnp.inf), state
 
+    output = output_layer(model)
     state, source = read_source(model, german)
     tokens, lengths, _ = nn.beam_search(
         step,

@@ -4,6 +4,7 @@ from nnlib import _shadowing as _shadowing  # First, because all that follows im
 from nnlib import optim as optim
 from nnlib.decoding import *
 from nnlib.interop import *
+from nnlib.labelling import *
 from nnlib.layers import *
 from nnlib.ops import *
 from nnlib.optim import apply_updates as apply_updates

@@ -18,7 +18,16 @@ MODULES = {
 # Each may import only from itself and from those before it.
 ORDER = ["cells"] + [
     f"nnlib.{name}"
-    for name in ("ops", "pointwise", "layers", "optim", "interop", "decoding", "training")
+    for name in [
+        "ops",
+        "pointwise",
+        "layers",
+        "optim",
+        "interop",
+        "decoding",
+        "labelling",
+        "training",
+    ]
 ]
 
 

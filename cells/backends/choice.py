@@ -130,6 +130,21 @@ def choose(
     return Backend("xla", "; ".join(reasons) or f"there is no kernel for {target.platform}")
 
 
+def cpu_kernel(function: str, target: Target) -> ModuleType | None:
+    """The kernel of one of `native.FUNCTIONS`, where it is known to be right."""
+    if target.platform != "cpu" or target.exported or target.partitioned:
+        return None
+    record = records.find("native", *records.device_models(target))
+    if record and record.failure is not None:
+        return None
+    is_proven = _is_run_by_ci("native") or (record and function in record.compared)
+    return native.kernel_of(function) if is_proven else None
+
+
+def _is_run_by_ci(name: str) -> bool:
+    return (name, sys.platform, platform.machine()) in RUN_BY_CI
+
+
 def _proven_speedup(name: str, job: Job, target: Target) -> float | str:
     """The kernel's speed over `xla`'s, or why it is not known to be right and faster."""
     speedups = []
@@ -137,7 +152,7 @@ def _proven_speedup(name: str, job: Job, target: Target) -> float | str:
         record = records.find(name, model)
         if record and record.failure is not None:
             return f"{name} failed {CHECK} on {model}: {record.failure}"
-        if (name, sys.platform, platform.machine()) in RUN_BY_CI:
+        if _is_run_by_ci(name):
             return math.inf
         if record is None:
             return f"{name} is untried on {model} with these versions of nnlib and JAX; run {CHECK}"

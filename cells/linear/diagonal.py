@@ -1,19 +1,15 @@
 """The diagonal recurrence under JAX's transformations, and the choice of its code."""
 
-import platform
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from cells.backends.choice import RUN_BY_CI
+from cells.backends.choice import cpu_kernel
 from cells.backends.job import Target
-from cells.backends.native import requirements
 from cells.linear import scans
 from cells.linear.scans import Diagonal, Result
 from cells.transforms.forward_mode import with_forward_mode
@@ -28,21 +24,9 @@ def run(job: Diagonal, b: Array) -> Result:
     return with_forward_mode(_with_gradient, _forward)(*vary_together((job, b)))
 
 
-def _kernel(target: Target, job: Diagonal) -> ModuleType | None:
-    """The CPU kernel, if it can run. Its modules import LLVM, so they load only then."""
-    if target.platform != "cpu" or target.exported or target.partitioned:
-        return None
-    if ("native", sys.platform, platform.machine()) not in RUN_BY_CI:
-        return None
-    if job.a.dtype not in (jnp.float32, jnp.complex64) or requirements.unmet():
-        return None
-    from cells.backends.native import custom_call, diagonal_kernel
-
-    return None if custom_call.why_xla_refuses() else diagonal_kernel
-
-
 def _pass(name: str, target: Target, job: Diagonal, *rest: PyTree) -> PyTree:
-    if kernel := _kernel(target, job):
+    is_single = job.a.dtype in (jnp.float32, jnp.complex64)
+    if is_single and (kernel := cpu_kernel("linear_recurrence", target)):
         return getattr(kernel, name)(job, *rest)
     plain: Callable[..., PyTree] = getattr(scans, name)
     return plain(target.platform, job, *rest)

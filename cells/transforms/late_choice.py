@@ -1,4 +1,4 @@
-"""Calls whose code is chosen when the program is lowered, for functions that have no weights."""
+"""Calls whose code is chosen when the program is lowered."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace

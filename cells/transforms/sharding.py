@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from cells.backends.job import Result, Target
+from cells.backends.job import Target
 
 Tree = TypeVar("Tree")
 
@@ -100,8 +100,8 @@ def with_rows_like(x: Array, tree: Tree) -> Tree:
 
 
 def batch_parallel(
-    function: Callable[..., Result], x: Array, batch_axis: int, batch_axes: int = 1
-) -> Callable[..., Result]:
+    function: Callable[..., Tree], x: Array, batch_axis: int, batch_axes: int = 1
+) -> Callable[..., Tree]:
     """Let the compiler place `function`'s work even if an argument's mesh has explicit axes.
 
     `function` returns outputs that are sharded like the batch of `x`, and a batch-first state.
@@ -109,7 +109,7 @@ def batch_parallel(
     batch = jax.typeof(x).sharding.spec[batch_axis : batch_axis + batch_axes]
     specs = PartitionSpec(*[None] * batch_axis, *batch), PartitionSpec(*batch)
 
-    def run(*args: PyTree) -> Result:
+    def run(*args: PyTree) -> Tree:
         meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
         mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
         if mesh is None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from cells import Cell
+from cells.backends.native import FUNCTIONS
 from nnlib.layers import GRU, LSTM, Recurrent
 
 DTYPES = "float32", "bfloat16", "float16"
@@ -48,7 +49,7 @@ class Case(NamedTuple):
     A timed case is a plain call. Any other has both directions, masks, resets and a given state.
     """
 
-    cell: str  # "lstm", "gru", or "custom", whose backward pass is derived.
+    cell: str  # "lstm", "gru", or "custom", whose backward pass is derived; or a function's name.
     dtype: str
     steps: int
     batch: int
@@ -59,6 +60,8 @@ class Case(NamedTuple):
     @property
     def features(self) -> list[str]:
         """As `records.features` names them."""
+        if self.cell in FUNCTIONS:
+            return [self.cell]
         return [f"{self.cell} cells", *filter(None, [self.setting])]
 
     def __str__(self) -> str:
@@ -85,5 +88,6 @@ def cases_for(platform: str) -> list[Case]:
             for dtype in DTYPES[:2]
         ),
         *(Case("lstm", dtype, 10_000, 3, 64) for dtype in DTYPES),  # Small errors may add up.
+        *(Case(name, "float32", 150, 7, 131) for name in FUNCTIONS if platform == "cpu"),
         *(Case(*kind, *shape, timed=True) for kind in kinds for shape in TIMED_SHAPES[platform]),
     ]

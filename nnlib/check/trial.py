@@ -1,6 +1,6 @@
 """What a child process does: find the devices, and try one kernel on one of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,8 +11,10 @@ from jaxtyping import Array, PyTree
 
 from cells.backends.choice import KERNELS, Unsupported
 from cells.backends.job import Target
+from cells.backends.native import FUNCTIONS
 from cells.backends.records import Timing, device_models
 from nnlib.check.cases import LAYERS, SETTINGS, Case
+from nnlib.check.functions import both_ways
 from nnlib.check.timing import seconds_a_call
 
 RUNS = 10  # A race may spoil only some.
@@ -61,6 +63,8 @@ def tolerance(case: Case, platform: str) -> float:
 
 
 def _try_case(kernel: str, case: Case) -> Outcome:
+    if case.cell in FUNCTIONS:
+        return Outcome(error=_largest_error(*both_ways(case)))
     layer, x, state, options = arguments = jax.device_put(_draw(case))
 
     def run(backend: str) -> PyTree:
@@ -70,8 +74,7 @@ def _try_case(kernel: str, case: Case) -> Outcome:
     with jax.default_matmul_precision("highest"):
         wide = x.astype(jnp.float32)
         expected = _with_gradients("reference", not case.timed, layer, wide, state, options)
-    errors = [jax.tree.map(_relative_error, run(kernel), expected) for _ in range(RUNS)]
-    error = float(np.max(jax.tree.leaves(errors)))
+    error = _largest_error(partial(run, kernel), expected)
     if not case.timed:
         return Outcome(error=error)
     seconds = seconds_a_call(partial(run, kernel), partial(run, "xla"))
@@ -90,6 +93,11 @@ def _with_gradients(
     result, pull = jax.vjp(call, layer, x, state)
     gradients = pull(jax.tree.map(lambda part: 1 + part, result))
     return result, gradients, call(layer, x, state) if also_alone else None
+
+
+def _largest_error(run: Callable[[], PyTree], expected: PyTree) -> float:
+    errors = [jax.tree.map(_relative_error, run(), expected) for _ in range(RUNS)]
+    return float(np.max(jax.tree.leaves(errors)))
 
 
 def _relative_error(actual: Array, expected: Array) -> float:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from cells.checks import Unmet, check_count, naming_errors
+from nnlib.decoding.constraints import constrained
 from nnlib.decoding.problem import Hypotheses, Problem, Step, checked_problem
 from nnlib.ops.numerics import nan_where
 
@@ -26,6 +27,8 @@ def beam_search(
     eos: int | None,
     beams: int,
     max_length: int,
+    min_length: int = 0,
+    no_repeat_ngram: int | None = None,
     length_penalty: float | Float[Array, ""] = 0.0,
 ) -> Hypotheses:
     """The `beams` best continuations found for each sequence, best first.
@@ -39,6 +42,9 @@ def beam_search(
     search stops as soon as no open hypothesis could displace an ended one. `tokens` is
     `[batch, beams, max_length]`; places that no hypothesis fills have score -inf and length 0.
 
+    `min_length` holds `eos` back for that many tokens, and `no_repeat_ngram=n` lets no n tokens in
+    a row occur twice. Neither changes a text's score.
+
     >>> table = jnp.log(jnp.array([[0.0, 0.6, 0.4], [0.4, 0.3, 0.3], [1.0, 0.0, 0.0]]))
     >>> def bigram(tokens, state, table):
     ...     return table[tokens], state
@@ -51,7 +57,9 @@ def beam_search(
         isinstance(length_penalty, jax.Array) or math.isfinite(length_penalty)
     ):
         raise Unmet("one finite length_penalty", length_penalty)
-    problem = checked_problem(step, state, context, bos, eos, max_length)
+    problem = checked_problem(
+        step, state, context, bos, eos, max_length, min_length, no_repeat_ngram
+    )
     return _search(problem, length_penalty, int(beams))
 
 
@@ -74,6 +82,7 @@ class _Progress(NamedTuple):
     state: PyTree
     log_probabilities: Float[Array, "batch beams"]
     history: _Links
+    texts: Int[Array, "batch beams max_length"] | None  # Only where n-grams must be found in them.
     ended: _Ended
     met_nan: Bool[Array, " batch"]
 
@@ -101,6 +110,8 @@ def _search(problem: Problem, length_penalty: Array, beams: int) -> Hypotheses:
         is_open = (now.log_probabilities > -jnp.inf) & (total != -jnp.inf)
         met_nan = now.met_nan | (is_open & ~jnp.isfinite(total)).any(axis=1)
         offsets = jnp.where(is_open, now.log_probabilities - total, -jnp.inf)
+        texts = None if now.texts is None else now.texts.swapaxes(0, 1)
+        logits = constrained(problem, logits, texts, now.time)
         # Each beam has one eos, so at least half of these stay open.
         sums, links = _best_extensions(logits, offsets, 2 * beams)
 
@@ -118,8 +129,10 @@ def _search(problem: Problem, length_penalty: Array, beams: int) -> Hypotheses:
             now.history,
             links,
         )
-        state = _take(state, links.parent)
-        return _Progress(now.time + 1, links.token, state, sums, history, ended, met_nan)
+        state, texts = _take((state, now.texts), links.parent)
+        if texts is not None:
+            texts = jax.lax.dynamic_update_index_in_dim(texts, links.token, now.time, axis=2)
+        return _Progress(now.time + 1, links.token, state, sums, history, texts, ended, met_nan)
 
     end = jax.lax.while_loop(can_improve, extend, _start(problem, beams))
     return _read_back(problem, end, jnp.isfinite(length_penalty))
@@ -139,6 +152,7 @@ def _start(problem: Problem, beams: int) -> _Progress:
         ),
         log_probabilities=jnp.where(jnp.arange(beams)[None] == 0, 0, impossible),
         history=_Links(blank, blank),
+        texts=jnp.moveaxis(blank, 0, 2) if problem.no_repeat_ngram else None,
         ended=_Ended(impossible, zeros, _Links(zeros, zeros)),
         met_nan=problem.full(False, bool),
     )

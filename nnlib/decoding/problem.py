@@ -34,6 +34,8 @@ class Problem(Layer):
     bos: Any
     eos: int | None = setting()
     max_length: int = setting()
+    min_length: int = setting()
+    no_repeat_ngram: int | None = setting()
     score_dtype: np.dtype = setting()
 
     @property
@@ -63,9 +65,15 @@ def checked_problem(
     bos: ArrayLike,
     eos: int | None,
     max_length: int,
+    min_length: int,
+    no_repeat_ngram: int | None,
 ) -> Problem:
     """Check the arguments against each other and against what `step` returns."""
     check_count("max_length", max_length)
+    check_count("min_length", min_length, 0, max_length)
+    if no_repeat_ngram is not None:
+        check_count("no_repeat_ngram", no_repeat_ngram)
+        no_repeat_ngram = int(no_repeat_ngram) if no_repeat_ngram < max_length else None
     bos = bos if isinstance(bos, jax.Array) else np.asarray(bos)
     if not jnp.issubdtype(bos.dtype, jnp.integer):
         raise Unmet("bos to be an integer", describe(bos), TypeError)
@@ -88,6 +96,8 @@ def checked_problem(
         bos=bos,
         eos=eos,
         max_length=int(max_length),
+        min_length=int(min_length),
+        no_repeat_ngram=no_repeat_ngram,
         score_dtype=wide_dtype(logits.dtype),
     )
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from cells.checks import Unmet, check_count, naming_errors
+from nnlib.decoding.constraints import constrained
 from nnlib.decoding.problem import Hypotheses, Problem, Step, checked_problem
 from nnlib.ops.numerics import nan_where
 
@@ -23,6 +24,8 @@ def sample(
     bos: ArrayLike,
     eos: int | None,
     max_length: int,
+    min_length: int = 0,
+    no_repeat_ngram: int | None = None,
     temperature: float | Float[Array, ""] = 1.0,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -31,8 +34,11 @@ def sample(
 
     `step(tokens, state, context)` returns `(logits, state)`. Where `temperature` is 0 or `key` is
     None, the likeliest token is taken. `top_k` keeps that many tokens, and `top_p` then keeps the
-    fewest whose probabilities reach it; both keep ties. A score is the model's own log
-    probability of the tokens, `eos` included, whatever those three settings are.
+    fewest whose probabilities reach it; both keep ties.
+
+    `min_length` holds `eos` back for that many tokens, and `no_repeat_ngram=n` lets no n tokens in
+    a row occur twice. A text that they leave no token ends there, with a score of -inf. Otherwise a
+    score is the model's own log probability of the tokens and `eos`, whatever the settings are.
 
     >>> def count(tokens, state, context):
     ...     return 100 * jax.nn.one_hot(tokens + 1, 5), state
@@ -47,7 +53,9 @@ def sample(
         check_count("top_k", top_k)
     if top_p is not None and not 0 < top_p <= 1:
         raise Unmet("top_p above 0 and at most 1", top_p)
-    problem = checked_problem(step, state, context, bos, eos, max_length)
+    problem = checked_problem(
+        step, state, context, bos, eos, max_length, min_length, no_repeat_ngram
+    )
     return _sample(problem, key, temperature, top_k, top_p)
 
 
@@ -88,9 +96,14 @@ def _sample(
 
     def extend(now: _Progress) -> _Progress:
         logits, state = problem.advance(now.last, now.state)
-        token = jnp.where(now.live, choose(logits, now.time), problem.filler).astype(jnp.int32)
+        allowed = constrained(problem, logits, now.drawn.tokens, now.time)
+        live = now.live
+        if allowed is not logits:
+            live &= ~(allowed == -jnp.inf).all(axis=-1)
+        token = jnp.where(live, choose(allowed, now.time), problem.filler).astype(jnp.int32)
         score = jax.vmap(lambda row, token: row[token])(jax.nn.log_softmax(logits), token)
-        live = now.live & ~problem.is_eos(token)
+        score = jnp.where(live | jnp.isnan(score), score, -jnp.inf)
+        live &= ~problem.is_eos(token)
         drawn = Hypotheses(
             jax.lax.dynamic_update_index_in_dim(now.drawn.tokens, token, now.time, axis=1),
             now.drawn.lengths + live.astype(jnp.int32),

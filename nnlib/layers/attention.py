@@ -4,12 +4,14 @@ from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from cells.checks import Unmet, describe, naming_errors
 from cells.masking import zero_unless
-from cells.precision import wide_dtype
+from cells.precision import for_platform, wide_dtype
+from cells.transforms.sharding import is_partitioned
 from nnlib.layers.layer import (
     Initializer,
     Layer,
@@ -22,6 +24,8 @@ from nnlib.layers.layer import (
 )
 from nnlib.layers.padding import check_padding, live_steps
 from nnlib.ops.indexing import with_rank
+
+CACHED = 1 << 18  # About so many floats fit in a core's cache.
 
 
 class Source(NamedTuple):
@@ -168,17 +172,40 @@ class Attention(Layer):
             scores = jnp.einsum("...qh,...sh->...qs", projected, keys, preferred_element_type=wide)
             scores = scores * self.query_size**-0.5
         else:
-            scores = _additive_scores(projected, keys, jnp.asarray(self.score_weight, wide))
+            score_weight = jnp.asarray(self.score_weight, wide)
+            scores = for_platform(_additive_scores, projected, keys, score_weight)
         live = source.mask[..., None, :]
         # A finite floor, unlike -inf, leaves no NaN when every position is dead.
         return jnp.where(live, jax.nn.softmax(jnp.where(live, scores, jnp.finfo(wide).min)), 0)
 
 
-# Recomputing the tanh in the backward pass saves storing queries × positions × hidden numbers.
-@jax.checkpoint
-def _additive_scores(queries: Array, keys: Array, score_weight: Array) -> Array:
-    hidden = jnp.tanh(queries[..., None, :] + keys[..., None, :, :]).astype(score_weight.dtype)
-    return jnp.sum(hidden * with_rank(score_weight, hidden.ndim), axis=-1)
+def _additive_scores(platform: str, queries: Array, keys: Array, score_weight: Array) -> Array:
+    """The backward pass recomputes the tanh, so queries × positions × hidden are never stored."""
+
+    @jax.checkpoint
+    def scores(queries: Array) -> Array:
+        hidden = jnp.tanh(queries[..., None, :] + keys[..., None, :, :]).astype(score_weight.dtype)
+        if platform == "cpu":
+            return hidden @ score_weight
+        return jnp.sum(hidden * with_rank(score_weight, hidden.ndim), axis=-1)  # One fused kernel.
+
+    count = queries.shape[-2]
+    is_known = not jax.export.is_symbolic_dim(count * keys.size)
+    if (
+        platform != "cpu"
+        or not is_known
+        or is_partitioned(queries)
+        or count == 1
+        or count * keys.size < CACHED
+    ):
+        return scores(queries)
+    # XLA on a CPU does store them, so it gets as many queries at a time as fit in a cache.
+    by_query = lax.map(
+        lambda query: scores(query[..., None, :])[..., 0, :],
+        jnp.moveaxis(queries, -2, 0),
+        batch_size=max(1, CACHED // keys.size),
+    )
+    return jnp.moveaxis(by_query, 0, -2)
 
 
 @jax.jit

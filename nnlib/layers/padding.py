@@ -49,6 +49,18 @@ def check_padding(
     return lengths, mask
 
 
+def as_labels(labels: Any, shape: tuple[int, ...], classes: int, lengths: Any, mask: Any) -> Any:
+    """Integers of `shape`. Unless something is a JAX array, the live ones must name a class."""
+    check_shape("labels", labels := as_array(labels), shape)
+    if labels.size and not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise Unmet("labels to be integers", describe(labels), TypeError)
+    if not any(isinstance(x, jax.Array) for x in (labels, lengths, mask)):
+        live = mask != 0 if lengths is None else np.arange(shape[-1]) < lengths[..., None]
+        if (bad := ((labels < 0) | (labels >= classes)) & live).any():
+            raise Unmet(f"0 ≤ label < {classes}", labels[bad][0], IndexError)
+    return labels
+
+
 def live_steps(x: Array, lengths: Any, mask: Any, axis: int = -1) -> tuple[Array, Array | None]:
     """`x`, and which of its steps are live, or None if all are. `axis` is time among those.
 

@@ -13,14 +13,19 @@ from nnlib.pointwise.structured import Scatter, dense
 
 @numpy_promotion()
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
-    """`params + updates` in the parameters' dtypes. A `Scatter` touches only its own rows."""
+    """`params + updates` in the parameters' dtypes. A `Scatter` touches only its own rows.
+
+    A weight of -inf, such as a move that a CRF forbids, stays as it is.
+    """
 
     def apply(parameter: Any, update: Any) -> Array | None:
         if parameter is None:
             return None
         parameter = jnp.asarray(parameter)
         if not isinstance(update, Scatter):
-            return (parameter + dense(update)).astype(parameter.dtype)
+            moved = (parameter + dense(update)).astype(parameter.dtype)
+            # Weight decay would add +inf to it, and make NaN.
+            return jnp.where(parameter == -jnp.inf, parameter, moved)
         if update.shape != parameter.shape:
             raise ValueError(
                 f"apply_updates needs a Scatter of its parameter's shape {parameter.shape}, "

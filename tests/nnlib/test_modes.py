@@ -97,7 +97,7 @@ GRU, LSTM = (
     make("lstm", recurrent_dropout=0.5),
 )
 ELABORATE = make("lstm", peephole=True, projection=2, layer_norm=True, zoneout=0.3, remat=True)
-DECODER, BIAS = built(nn.ConditionalGRU, 3, 4, 3), normal(4)
+DECODER, CRF, BIAS = built(nn.ConditionalGRU, 3, 4, 3), built(nn.CRF, 3), normal(4)
 # Each takes X. A name may go on, after a space, to tell its calls apart.
 # fmt: off
 CALLS = {
@@ -110,7 +110,7 @@ CALLS = {
     "Recurrent": lambda x: make("slstm")(x, mask=flags(x)),
     "Linear": lambda x: built(nn.Linear, 3, 4)(half(x)),
     "linear_cross_entropy": lambda x: nn.linear_cross_entropy(
-        built(nn.Linear, 3, 4), half(x), flags(x), mask=flags(x)
+        built(nn.Linear, 3, 4), half(x), flags(x), mask=flags(x), label_smoothing=0.1
     ),
     "quantize": lambda x: nn.quantize(make("gru"))(jax.lax.stop_gradient(x), mask=flags(x)),
     "Embedding": lambda x: nn.Embedding(table=x[0], padding_id=0)(flags(x)),
@@ -134,6 +134,11 @@ CALLS = {
     "lstm_output": lambda x: cells.lstm_output(half(x[..., :1]), BIAS, BIAS, BIAS),
     "sample": partial(decode, nn.sample, key=KEY, top_k=2, top_p=0.9, temperature=0.5),
     "beam_search": partial(decode, nn.beam_search, beams=2, length_penalty=0.6),
+    "sample with constraints": partial(decode, nn.sample, key=KEY, min_length=1, no_repeat_ngram=2),
+    "beam_search with constraints": partial(decode, nn.beam_search, beams=2, no_repeat_ngram=2),
+    "CRF loss": lambda x: CRF.loss(half(x), flags(x), lengths=lengths(x)),
+    "CRF": lambda x: (CRF.decode(x, mask=flags(x)), CRF.marginals(x, mask=flags(x))),
+    "ctc_decode": lambda x: (nn.ctc_decode(x, mask=flags(x)), nn.ctc_decode(half(x), beams=2), x),
     "random_normal": lambda x: nn.random_normal(KEY, x.shape, x, x[0] ** 2, x.dtype),
     "random_bernoulli": lambda x: nn.random_bernoulli(KEY, x.shape, jnp.float32(0.5), x[0], "f"),
     "random_uniform": lambda x: nn.random_uniform(KEY, x.shape, x[0], 9.0, x.dtype),

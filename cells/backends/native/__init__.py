@@ -3,6 +3,8 @@
 The kernel's modules import LLVM, which is slow, so they load only when it may run.
 """
 
+from types import ModuleType
+
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -14,6 +16,7 @@ from cells.quantized import holds_quantized
 
 UNITS_PER_STEP = 16  # With more units than this for each step of the batch, packing is not repaid.
 SMALLEST_FOR_A_STEP = 96  # In units.
+FUNCTIONS = "linear_recurrence", "linear_cross_entropy"  # These have kernels of their own.
 
 
 def forward(job: Job, tuning: Tuning, save: bool) -> tuple[Result, Saved | None]:
@@ -61,3 +64,13 @@ def why_not_auto(job: Job, target: Target, backward: bool) -> str | None:
     if packs and UNITS_PER_STEP * count < job.width:
         return "so few steps would not repay packing the weights"
     return None
+
+
+def kernel_of(function: str) -> ModuleType | None:
+    """The kernel of one of `FUNCTIONS`, if any kernel can run in this process."""
+    if requirements.unmet():
+        return None
+    from cells.backends.native import cross_entropy_kernel, custom_call, diagonal_kernel
+
+    kernels = dict(zip(FUNCTIONS, (diagonal_kernel, cross_entropy_kernel), strict=True))
+    return None if custom_call.why_xla_refuses() else kernels[function]

@@ -9,20 +9,23 @@ from jaxtyping import PyTree
 
 from cells.backends.native.host import LANES
 from cells.backends.native.language import (
-    FLOAT,
     Value,
-    allocate,
     as_value,
     at_least,
     at_most,
-    constant,
     optimised,
     span,
     when,
     where,
 )
 from cells.backends.native.narrow_products import multiply_outer_pairs, pack_transposed_pairs
-from cells.backends.native.products import as_panels, general, multiply_exactly, pack_transpose
+from cells.backends.native.products import (
+    as_panels,
+    general,
+    multiply_exactly,
+    pack_transpose,
+    sum_rows,
+)
 from cells.backends.native.schedule import Schedule, fill
 from cells.backends.native.steps import NARROW, WIDE
 from cells.backends.native.team import Solo, Team
@@ -136,23 +139,23 @@ class Backward(NamedTuple):
     def _weight_gradients(
         self, variant: Variant, threads: Solo, group: Value, xs: View, d: PyTree, add: Value
     ) -> None:
-        """A vector's gradient is a sum over the entries, which is a product with ones."""
-        cell, ones = variant.cell, View(Value(allocate(FLOAT)), (xs.shape[0], 1), (0, 0))
-        ones[0, 0] = constant(1, FLOAT)
-        d_vectors = jax.tree.leaves((d.totals, d.vectors), lambda x: isinstance(x, View))
+        cell, d_vectors = variant.cell, self.d_weights["vectors"][group]
         pairs = {
             "input": [(xs, d.totals[j]) for j in cell.inputs],
             "recurrent": [(d.rows[gates], d.totals[j]) for gates in cell.products for j in gates],
             "projection": [(d.rows.get(PROJECTION), d.projected)],
-            "vectors": [(ones, each) for each in d_vectors],
         }
+        terms = jax.tree.leaves((d.totals, d.vectors), lambda x: isinstance(x, View))
         for share in threads.shares(self.space.vectors.shape[1], LANES):
-            for name, d_weight in self.d_weights.items():
-                columns = slice(share.start, at_most(as_value(share.stop), d_weight.shape[3]))
+            for n, term in enumerate(terms):
+                sum_rows(d_vectors[:, n, share], term[:, share], add=add)
+            for name in self.space.matrices:
+                d_weight = self.d_weights[name][group]
+                columns = slice(share.start, at_most(as_value(share.stop), d_weight.shape[2]))
                 for part, read in self.space.blocks(variant, name, columns):
                     for n, (rows, d_result) in enumerate(pairs[name]):
-                        c, a, b = d_weight[group, :, n, part], rows[:, read], d_result[:, part]
-                        if variant.numbers == "bfloat16" and name != "vectors":
+                        c, a, b = d_weight[:, n, part], rows[:, read], d_result[:, part]
+                        if variant.numbers == "bfloat16":
                             multiply_outer_pairs(*map(general, (c, a, b)), add)
                         else:
                             multiply_exactly(c, a.T, b, add=add)

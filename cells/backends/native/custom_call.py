@@ -51,7 +51,9 @@ class InPlace:
     array: Array
 
 
-def launch(arrays: Arrays, variant: Variant, threads: int) -> Arrays:
+def launch(
+    arrays: Arrays, variant: Variant, threads: int, vmap_method: str = "broadcast_all"
+) -> Arrays:
     """Run `arrays.kernel(variant, team)` on views, and return `arrays` as the kernel leaves it.
 
     The kernel reads the leaves that are arrays, changes those that are `InPlace`, and fills those
@@ -78,9 +80,7 @@ def launch(arrays: Arrays, variant: Variant, threads: int) -> Arrays:
     # The name follows from all that the code does, so JAX's persistent cache cannot mix kernels up.
     name = f"nnlib_{type(arrays).__name__.lower()}_{_digest(variant.identity, slots)}"
     _register(name, lambda: handler_module(name, emit_kernel, slots))
-    call = jax.ffi.ffi_call(
-        name, results, input_output_aliases=aliases, vmap_method="broadcast_all"
-    )
+    call = jax.ffi.ffi_call(name, results, input_output_aliases=aliases, vmap_method=vmap_method)
     filled = call(*operands)
     return jax.tree.unflatten(
         tree, [(filled if s.written else operands)[s.position] for s in slots]

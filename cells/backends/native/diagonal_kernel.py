@@ -26,6 +26,7 @@ from cells.backends.native.language import (
     where,
     while_,
 )
+from cells.backends.native.room import floats
 from cells.backends.native.team import Team
 from cells.backends.native.tuning import usable_cores
 from cells.backends.native.views import Buffer, View, splat, store_first_lanes
@@ -183,12 +184,12 @@ def _join(parts: list[Array]) -> Array:
 
 
 def _room(like: Array) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(like.shape, jnp.float32)] * (1 + jnp.iscomplexobj(like))
+    return [floats(*like.shape)] * (1 + jnp.iscomplexobj(like))
 
 
 def _in_place(state: Array) -> list[InPlace]:
-    padded = jnp.pad(state, [(0, 0), (0, -state.shape[1] % LANES)])
-    return list(map(InPlace, _split(padded)))
+    whole_vectors = jnp.pad(state, [(0, 0), (0, -state.shape[1] % LANES)])
+    return list(map(InPlace, _split(whole_vectors)))
 
 
 def _flags(job: Diagonal, like: Array) -> tuple[Array, Array]:

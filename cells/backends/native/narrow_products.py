@@ -30,7 +30,16 @@ from cells.backends.native.products import (
     multiply_exactly,
     pack_transpose,
 )
-from cells.backends.native.views import INTEGERS, VECTOR, View, on_the_stack, reduce_lanes, splat
+from cells.backends.native.views import (
+    INTEGERS,
+    VECTOR,
+    View,
+    largest_lane,
+    on_the_stack,
+    splat,
+    sum_lanes,
+    to_float,
+)
 from cells.quantized import GROUP, LARGEST
 
 BLOCK_ROWS = LANES // STRIP_ROWS * STRIP_ROWS  # Whole strips, and at most one vector.
@@ -92,8 +101,7 @@ def multiply_bytes(c: View, a: View, b: View, scales: View, add: Value) -> None:
     row_scales = on_the_stack(STRIP_ROWS // 2, LANES)
 
     def exact(n: Value, column: Value) -> Value:
-        integers = sums.vector(n, column, of=INTEGERS) - offsets.vector(n, of=INTEGERS)
-        return Value(emit().sitofp(integers.raw, VECTOR))
+        return to_float(sums.vector(n, column, of=INTEGERS) - offsets.vector(n, of=INTEGERS))
 
     for rows in pieces(0, a.shape[0], STRIP_ROWS // 2):
         count = rows.stop - rows.start
@@ -124,10 +132,10 @@ def _quantize_row(targets: View, offsets: View, row: View) -> Value:
     totals, size = [Variable(constant(0, INTEGERS)) for _ in range(2)], as_value(row.shape[0])
     for k in span(0, size, LANES):
         x = row.vector(k, only=size - k)
-        largest.value = _larger(largest.value, intrinsic("fabs", x))
+        largest.value = at_least(largest.value, intrinsic("fabs", x))
         poison.value += x * 0
     # The floor keeps the reciprocal finite.
-    top = at_least(splat(reduce_lanes(_larger, largest.value)), 1e-30)
+    top = at_least(largest_lane(largest.value), 1e-30)
     factor = LARGEST / top
     for k in span(0, size, LANES):
         rest = row.vector(k, only=size - k) * factor
@@ -139,12 +147,8 @@ def _quantize_row(targets: View, offsets: View, row: View) -> Value:
             total.value += integers
             rest = (rest - rounded) * FINE_STEPS
     for n, total in enumerate(totals):
-        offsets[n].store(0, splat(reduce_lanes(Value.__add__, total.value)) * words.BYTE_OFFSET)
-    return top * (1 / LARGEST) + splat(reduce_lanes(Value.__add__, poison.value))
-
-
-def _larger(x: Value, y: Value) -> Value:
-    return where(y > x, y, x)
+        offsets[n].store(0, sum_lanes(total.value) * words.BYTE_OFFSET)
+    return top * (1 / LARGEST) + sum_lanes(poison.value)
 
 
 def _pair_neighbours(room: View, rows: View) -> View:

@@ -14,6 +14,7 @@ from cells.backends.native.custom_call import InPlace, launch
 from cells.backends.native.forward_kernel import Forward
 from cells.backends.native.host import LANES
 from cells.backends.native.plan import Plan
+from cells.backends.native.room import floats, integers, padded, spread_rows
 from cells.backends.native.schedule import Schedule
 from cells.backends.native.steps import Steps
 from cells.backends.native.tuning import Tuning
@@ -32,18 +33,16 @@ def forward(job: Job, tuning: Tuning, save: bool) -> tuple[Result, Saved | None]
         """A last panel that is not whole is always packed, since a read would run past its end."""
         rows, gates, columns = matrices[name].shape[:3]
         in_place = name in tuning.in_place and tuning.numbers != "bfloat16"
-        return _floats(
-            gates, _padded(columns % LANES if in_place else columns), _words(rows, tuning)
-        )
+        return floats(gates, padded(columns % LANES if in_place else columns), _words(rows, tuning))
 
     packed = {name: room_for(name) for name in matrices}
     leading = save * job.steps, job.batch
     arrays = Forward(
         _workspace(job, tuning, variant.plan, matrices, packed),
         state=InPlace(_stack(job, job.state)),
-        outputs=_floats(job.steps * job.batch, job.sizes.h),
-        totals=_floats(*leading, job.weights.bias.size),
-        memories=[_floats(*leading, job.width)] * len(memories),
+        outputs=floats(job.steps * job.batch, job.sizes.h),
+        totals=floats(*leading, job.weights.bias.size),
+        memories=[floats(*leading, job.width)] * len(memories),
     )
     done = launch(arrays, variant, tuning.threads)
     outputs = done.outputs.reshape(*job.x.shape[:2], job.sizes.h).astype(job.x.dtype)
@@ -60,7 +59,7 @@ def backward(
     def room_for_transpose(name: str) -> jax.ShapeDtypeStruct:
         rows, gates, columns = matrices[name].shape
         heads, is_used = job.sizes.heads if name == "recurrent" else 1, name != "input" or wanted.x
-        return _floats(is_used * gates, _padded(rows * heads), _words(columns // heads, tuning))
+        return floats(is_used * gates, padded(rows * heads), _words(columns // heads, tuning))
 
     shapes = {name: matrix.shape for name, matrix in matrices.items()}
     shapes["vectors"] = 1, variant.vectors, _widest(job)
@@ -73,9 +72,9 @@ def backward(
         memories=jax.tree.leaves(saved.memories),
         d_outputs=_by_place(cotangents[0]),
         d_state=InPlace(_stack(job, cotangents[1])),
-        d_x=_floats(wanted.x * job.steps * job.batch, job.x.shape[2]),
+        d_x=floats(wanted.x * job.steps * job.batch, job.x.shape[2]),
         d_weights={
-            name: _floats(wanted.weights * tuning.groups, *shape) for name, shape in shapes.items()
+            name: floats(wanted.weights * tuning.groups, *shape) for name, shape in shapes.items()
         },
     )
     done = launch(arrays, variant, tuning.threads)
@@ -150,29 +149,29 @@ def _workspace(
     packed: dict[str, jax.ShapeDtypeStruct],
 ) -> Workspace:
     """Absent flags and factors become ones, so that one kernel serves jobs with and without."""
-    count, groups, chunk, padded = job.steps * job.batch, tuning.groups, tuning.chunk, _widest(job)
+    count, groups, chunk, widest = job.steps * job.batch, tuning.groups, tuning.chunk, _widest(job)
     live, carries_state = (
         jnp.ones(count, bool) if flags is None else flags.ravel()
         for flags in (job.live, job.carries_state)
     )
     vectors = early_bias(job.weights).reshape(-1, job.width), *jax.tree.leaves(job.vectors)
     return Workspace(
-        Schedule(live, _order(job), _integers(count, 2), _integers(groups + 1)),
+        Schedule(live, _order(job), integers(count, 2), integers(groups + 1)),
         x=_by_place(job.x),
         carries_state=carries_state,
         zoneout_seeds=None if job.zoneout_seeds is None else job.zoneout_seeds.ravel(),
-        h_scale=_pad(job.scaled(jnp.ones_like(job.state[0])), padded),
-        vectors=jnp.concatenate([_pad(rows, padded) for rows in vectors]),
+        h_scale=_pad(job.scaled(jnp.ones_like(job.state[0])), widest),
+        vectors=jnp.concatenate([_pad(rows, widest) for rows in vectors]),
         matrices=matrices,
         scales={
-            name: _pad(getattr(job.weights, name).scale.reshape(matrix.shape[1:3]), padded)
+            name: _pad(getattr(job.weights, name).scale.reshape(matrix.shape[1:3]), widest)
             for name, matrix in matrices.items()
             if tuning.numbers == "int8"
         },
         packed=packed,
-        xs=_spread_rows(groups, chunk, _padded(job.x.shape[2])),
-        kept=_spread_rows(groups, chunk, len(plan.kept) * padded),
-        temporary=_spread_rows(groups, min(chunk, job.batch), len(plan.temporary) * padded),
+        xs=spread_rows(groups, chunk, padded(job.x.shape[2])),
+        kept=spread_rows(groups, chunk, len(plan.kept) * widest),
+        temporary=spread_rows(groups, min(chunk, job.batch), len(plan.temporary) * widest),
     )
 
 
@@ -188,12 +187,8 @@ def _by_place(x: Array) -> Array:
     return x.reshape(-1, x.shape[2]).astype(jnp.float32)
 
 
-def _padded(size: int) -> int:
-    return size + -size % LANES
-
-
 def _widest(job: Job) -> int:
-    return _padded(max(job.width, job.sizes.h))
+    return padded(max(job.width, job.sizes.h))
 
 
 def _pad(rows: Array, width: int) -> Array:
@@ -208,16 +203,3 @@ def _stack(job: Job, state: State) -> Array:
 def _unstack(stacked: Array, like: State) -> State:
     parts, tree = jax.tree.flatten(like)
     return jax.tree.unflatten(tree, [stacked[:, n, : x.shape[1]] for n, x in enumerate(parts)])
-
-
-def _floats(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
-
-
-def _integers(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.int32)
-
-
-def _spread_rows(*shape: int) -> jax.ShapeDtypeStruct:
-    """Rows of an odd number of cache lines, so that a column spreads over all of a cache's sets."""
-    return _floats(*shape[:-1], shape[-1] | 16)

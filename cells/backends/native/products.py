@@ -16,6 +16,7 @@ from cells.backends.native.language import (
     FLOAT,
     Value,
     Variable,
+    allocate,
     as_value,
     at_least,
     at_most,
@@ -94,9 +95,9 @@ def _transpose(target: View, source: View) -> None:
         for n, row in enumerate(rows):
             target[n] = row
     with when(~is_whole):
-        for n in span(0, source.shape[0]):
+        for lane in span(0, source.shape[0]):
             for k in span(0, source.shape[1]):
-                target[k, n] = source.item(n, k)
+                target[k, lane] = source.item(lane, k)
 
 
 def multiply(c: View, a: View, b: View, *, add: Value | bool, numbers: str = "float32") -> None:
@@ -113,9 +114,16 @@ def multiply_exactly(c: View, a: View, b: View, *, add: Value, numbers: str = "f
     _multiply_exactly(numbers, general(c), general(a), general(b), add)
 
 
+def sum_rows(c: View, b: View, *, add: Value) -> None:
+    """Into the one row of `c`, as a product with ones."""
+    ones = View(Value(allocate(FLOAT)), (1, b.shape[0]), (0, 0))
+    ones[0, 0] = constant(1, FLOAT)
+    multiply_exactly(c, ones, b, add=add)
+
+
 @partial(routine, shared=True)
 def _multiply_exactly(numbers: str, c: View, a: View, b: View, add: Value) -> None:
-    whole = as_value(c.shape[1]) // LANES * LANES
+    whole = at_least(as_value(c.shape[1]), 0) // LANES * LANES  # A share may lie past the end.
     multiply(c[:, :whole], a, b, add=add, numbers=numbers)
     rest, spare = replace(c[:, whole:], strides=(c.strides[0], 1)), on_the_stack(STRIP_ROWS, LANES)
     for strip in pieces(0, where(whole < c.shape[1], c.shape[0], 0), STRIP_ROWS):

@@ -20,6 +20,7 @@ from cells.backends.native.language import (
     Variable,
     allocate,
     as_value,
+    at_least,
     constant,
     emit,
     external,
@@ -147,7 +148,22 @@ def lanes_of(x: Value, y: Value, lanes: Sequence[int]) -> Value:
     return Value(emit().shuffle_vector(x.raw, y.raw, numbers))
 
 
-def reduce_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+def sum_lanes(x: Value) -> Value:
+    """The sum, in every lane."""
+    return splat(_reduce_lanes(Value.__add__, x))
+
+
+def largest_lane(x: Value) -> Value:
+    """The largest, in every lane. It may pass over NaN."""
+    return splat(_reduce_lanes(at_least, x))
+
+
+def to_float(x: Value) -> Value:
+    """Of an integer, or of a vector of them."""
+    return Value(emit().sitofp(x.raw, VECTOR if x.type == INTEGERS else FLOAT))
+
+
+def _reduce_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     """Pairwise, in a fixed order."""
     for half in (LANES >> n for n in range(1, LANES.bit_length())):
         x = combine(lanes_of(x, x, range(half)), lanes_of(x, x, range(half, 2 * half)))

@@ -11,13 +11,11 @@ from llvmlite import ir
 
 from cells.backends.native.host import LANES
 from cells.backends.native.language import (
-    FLOAT,
     Int,
     Value,
     Variable,
     as_value,
     constant,
-    emit,
     span,
     when,
     where,
@@ -31,10 +29,11 @@ from cells.backends.native.views import (
     View,
     first_lanes,
     lane_numbers,
-    reduce_lanes,
     splat,
     splat_integer,
     store_first_lanes,
+    sum_lanes,
+    to_float,
 )
 
 
@@ -175,8 +174,7 @@ class _Entry:
                 self.types[n] = values[n].type
             _store(targets, [values[plan.results[i]] for i in loop.results], unit, left)
         for n, total in sums.items():
-            count = Value(emit().sitofp(as_value(size).raw, FLOAT))
-            self.uniform[n] = splat(reduce_lanes(Value.__add__, total.value) / count)
+            self.uniform[n] = sum_lanes(total.value) / splat(to_float(as_value(size)))
             stores[n].store(0, self.uniform[n])
 
     def _row(self, n: int, loop: Loop) -> Row | Value:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from random_jobs import cpu_kernels, random_job
 from recurrent_oracle import make, normal
 
-from cells.backends import choice, records
+from cells.backends import choice, native, records
 from cells.backends.job import Target
 from cells.backends.records import Record, Timing, source
 from cells.backends.timeline import Timeline
@@ -166,6 +166,20 @@ def test_the_cpu_kernel_needs_a_record_only_where_ci_does_not_run_it(monkeypatch
     assert not runs_the_kernel()
     store(timing(2), **here)
     assert runs_the_kernel()
+
+
+@pytest.mark.cpu_kernel
+def test_a_functions_kernel_needs_a_record_that_has_tried_it(monkeypatch):
+    here = {"kernel": "native", "device": records.device_models(Target("cpu"))[0]}
+
+    def chosen():
+        return [name for name in native.FUNCTIONS if choice.cpu_kernel(name, Target("cpu"))]
+
+    store(failure="it differs", **here)
+    assert not chosen()
+    monkeypatch.setattr(choice, "RUN_BY_CI", set())
+    store(compared=("linear_recurrence",), **here)
+    assert chosen() == ["linear_recurrence"]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 from cells.backends import native, records
 from cells.backends.job import Target
 from nnlib.check import command, trial
-from nnlib.check.cases import SETTINGS, Case
+from nnlib.check.cases import SETTINGS, Case, cases_for
 
 pytestmark = pytest.mark.cpu_kernel
 
@@ -86,9 +86,14 @@ def test_a_case_has_the_setting_that_it_is_recorded_as(setting, monkeypatch):
     assert stopped.value.args[0][1:] == [setting]
 
 
-def test_the_kernel_passes_a_custom_cell_in_half_precision():
-    case = Case("custom", "float16", 7, 3, 5, setting="parameters")
-    assert 0 < trial._try_case("native", case).error < trial.tolerance(case, "cpu")
+@pytest.mark.parametrize(
+    "case",
+    [Case("custom", "float16", 7, 3, 5, setting="parameters")]
+    + [case for case in cases_for("cpu") if case.cell in native.FUNCTIONS],
+    ids=str,
+)
+def test_the_kernels_pass_a_custom_cell_and_the_functions(case):
+    assert 0 <= trial._try_case("native", case).error < trial.tolerance(case, "cpu")
 
 
 @pytest.mark.parametrize(

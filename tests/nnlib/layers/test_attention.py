@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis.extra.numpy import arrays
+from recurrent_oracle import assert_close
 
 import nnlib as nn
 
@@ -54,6 +55,19 @@ def test_padding_reaches_no_gradient(kind):
         assert np.isfinite(ours).all() and np.any(ours)
         np.testing.assert_array_equal(ours, theirs)
     assert not np.asarray(dirty[2])[dead].any()
+
+
+def test_many_queries_go_a_few_at_a_time_and_give_what_each_would_alone():
+    layer = nn.Attention.init(jax.random.key(0), 4, 6, hidden_size=6000)
+    queries = RNG.normal(size=(3, 5, 4)).astype(np.float32)
+
+    def gradients(attend):
+        return jax.jit(jax.value_and_grad(lambda *a: jnp.sin(attend(*a)).sum(), (0, 1, 2)))
+
+    together = gradients(lambda layer, *given: layer(*given)[0])
+    alone = gradients(jax.vmap(lambda layer, *given: layer(*given)[0], (None, 1, None)))
+    assert "while" in together.lower(layer, queries, MEMORY).as_text()
+    assert_close(together(layer, queries, MEMORY), alone(layer, queries, MEMORY), 1e-4)
 
 
 def test_one_query_and_one_sequence_drop_their_axes():

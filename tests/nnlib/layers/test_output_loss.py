@@ -12,25 +12,41 @@ from scipy.special import log_softmax
 import nnlib as nn
 
 HEAD = nn.Linear(weight=normal(5, 11), bias=normal(11, seed=1))
-with_gradients = jax.jit(jax.value_and_grad(nn.linear_cross_entropy, (0, 1)))
+with_gradients = jax.jit(
+    jax.value_and_grad(nn.linear_cross_entropy, (0, 1)), static_argnames="label_smoothing"
+)
 
 
-def by_hand(h, labels, mask):
-    rows, hot = np.float64(h[mask]), np.eye(11)[labels[mask]]
+def by_hand(h, labels, mask, smoothing=0):
+    rows, hot = np.float64(h[mask]), (1 - smoothing) * np.eye(11)[labels[mask]] + smoothing / 11
     logs = log_softmax(rows @ HEAD.weight + HEAD.bias, 1)
     d, d_h = (np.exp(logs) - hot) / len(rows), np.zeros(h.shape)
     d_h[mask] = d @ HEAD.weight.T
     return -(logs * hot).sum() / len(rows), rows.T @ d, d.sum(0), d_h
 
 
-@given(seed=st.integers(0, 99), steps=st.sampled_from([4, 173]), scale=st.sampled_from([1, 100]))
-def test_the_loss_and_its_gradients_ignore_what_dead_positions_hold(seed, steps, scale):
+@pytest.mark.parametrize(("steps", "smoothing"), [(4, 0), (173, 0.2)])
+@given(seed=st.integers(0, 99), scale=st.sampled_from([1, 100]))
+def test_the_loss_and_its_gradients_ignore_what_dead_positions_hold(steps, smoothing, seed, scale):
     h, mask = scale * normal(3, steps, 5, seed=seed), normal(3, steps, seed=seed + 1) < 1
     labels = np.random.default_rng(seed).integers(11, size=mask.shape)
     dirty = np.where(mask[..., None], h, np.nan), np.where(mask, labels, -100)
-    expected = by_hand(h, labels, mask)
-    assert_close(with_gradients(HEAD, *dirty, mask=mask), expected, 2e-5 * scale)
-    assert_close(nn.linear_cross_entropy(HEAD, *dirty, mask=mask), expected[0], 2e-5)
+    expected = by_hand(h, labels, mask, smoothing)
+    options = {"mask": mask, "label_smoothing": smoothing}
+    assert_close(with_gradients(HEAD, *dirty, **options), expected, 2e-5 * scale)
+    assert_close(nn.linear_cross_entropy(HEAD, *dirty, **options), expected[0], 2e-5)
+
+
+def test_an_exported_program_has_no_kernel_and_a_bias_may_ban_a_word():
+    head = nn.Linear(weight=HEAD.weight, bias=np.where(np.arange(11) == 10, -np.inf, HEAD.bias))
+    h, labels = normal(600, 5), np.arange(600) % 10
+
+    def run(h):
+        return jax.tree.leaves(with_gradients(head, h, labels))
+
+    exported = jax.export.export(jax.jit(run))(h)
+    assert "nnlib_" not in exported.mlir_module()
+    assert_close(exported.call(h), run(h))
 
 
 def test_forward_mode_second_derivatives_and_vmap_are_those_of_the_two_functions():
@@ -78,4 +94,6 @@ def test_a_bad_label_is_an_error_or_nan():
         nn.linear_cross_entropy(HEAD, h, [[0], [1]])
     with pytest.raises(TypeError, match="labels to be integers"):
         nn.linear_cross_entropy(HEAD, h, [0.0, 1.0])
+    with pytest.raises(ValueError, match="0 ≤ label_smoothing ≤ 1, but got 10"):
+        nn.linear_cross_entropy(HEAD, h, [0, 1], label_smoothing=10)
     assert np.isnan(nn.linear_cross_entropy(HEAD, h, jnp.array([0, -1])))

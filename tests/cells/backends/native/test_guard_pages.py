@@ -23,11 +23,20 @@ from recurrent_oracle import assert_close, make, random_like, settings_of_a_step
 import nnlib as nn
 from cells.backends import native, reference
 from cells.backends.job import Wanted
-from cells.backends.native import diagonal_kernel, handler, host, language, passes, team
+from cells.backends.native import (
+    cross_entropy_kernel,
+    diagonal_kernel,
+    handler,
+    host,
+    language,
+    passes,
+    team,
+)
 from cells.backends.native.tuning import Tuning
 from cells.backends.native.views import View
 from cells.backends.timeline import Timeline
 from cells.linear import scans
+from nnlib.layers import cross_entropy
 
 pytestmark = pytest.mark.cpu_kernel
 
@@ -68,7 +77,7 @@ def compile_work(tree, variant, buffers):
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
 
 
-def launch_between_guards(at_end, in_turn, arrays, variant, threads):
+def launch_between_guards(at_end, in_turn, arrays, variant, threads, vmap_method=None):
     """`launch` without XLA, which puts arrays side by side.
 
     `in_turn` runs the last helper to its end first, as XLA does when its queue is full.
@@ -194,3 +203,22 @@ def test_the_diagonal_kernels_stay_inside_their_arrays(shape, switches, threads)
         kernels = partial(both, diagonal_kernel.forward, diagonal_kernel.backward)
         for got in between_guards(kernels, in_turn, diagonal_kernel):
             linear_oracle.assert_close(got, expected)
+
+
+@settings(max_examples=6)
+@given(
+    sizes=st.tuples(st.integers(1, 300), st.integers(1, 70), st.integers(1, 500)),
+    alive=st.sampled_from([0, 0.7, 1]),
+    threads=st.integers(1, MOST_THREADS),
+    in_turn=st.booleans(),
+)
+def test_the_cross_entropy_kernel_stays_inside_its_arrays(sizes, alive, threads, in_turn):
+    (rows, width, words), rng = sizes, np.random.default_rng(0)
+    floats = (rng.standard_normal(s, np.float32) for s in ((width, words), words, (rows, width)))
+    given = *floats, rng.integers(words, size=rows), rng.random(rows) < alive
+    expected = jax.jit(partial(cross_entropy.plain_sums, "cpu"))(cross_entropy.Batch(*given, 0.25))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cross_entropy_kernel, "_threads", lambda *_: min(threads, -(-words // 32)))
+        run = partial(cross_entropy_kernel.run, *given, 0.25, gradients=True)
+        for got in between_guards(run, in_turn, cross_entropy_kernel):
+            assert_close(got, expected, 1e-3)  # Sums of hundreds of terms, some of them large.

@@ -1,4 +1,4 @@
-"""The linear recurrences with a batch sharded over devices, in each of JAX's three ways."""
+"""Linear recurrences, losses and decoders on a sharded batch, in each of JAX's three ways."""
 
 import re
 
@@ -15,18 +15,26 @@ import nnlib as nn
 
 
 def loss(layers, x, lengths):
+    *layers, crf, head = layers
     results = [layer(x, lengths=lengths, reset=x[..., 0] > 1)[0] for layer in layers]
     results += nn.linear_recurrence(0.5, x)
     results += nn.linear_attention(*[x[:, :1, None]] * 3)
-    return sum(jnp.sin(each).sum() for each in results)
+    labels, mask = (x[..., 0] > 0).astype(int), x[..., 1] < 0.5
+    results += crf.loss(x, labels, lengths=lengths), crf.marginals(x, mask=mask), crf.decode(x)[1]
+    results += [nn.ctc_decode(x, lengths=lengths, beams=beams).scores for beams in (1, 2)]
+    mean = nn.linear_cross_entropy(head, x, labels)
+    return mean * len(x) + sum(jnp.sin(each).sum() for each in results)
 
 
 def check_sharded_gradients():
     def init(key):
-        return [layer.init(key, 3, 4) for layer in (nn.LRU, nn.MLSTM)]
+        return [layer.init(key, 3, 4) for layer in (nn.LRU, nn.MLSTM)] + [
+            nn.CRF.init(key, 3),
+            nn.Linear.init(key, 3, 4),
+        ]
 
     layers = random_like(jax.eval_shape(init, jax.random.key(0)), 0)
-    x, lengths = normal(4, 2, 3), np.arange(4) % 3
+    x, lengths = normal(4, 2, 3), np.arange(4) % 2 + 1
     expected = jax.jit(jax.grad(loss, (0, 1)))(layers, x, lengths)
     for kind in ["auto", "explicit", "manual"]:
         axis_type = AxisType.Explicit if kind == "explicit" else AxisType.Auto

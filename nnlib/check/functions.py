@@ -1,0 +1,42 @@
+"""Trying the CPU kernels of `native.FUNCTIONS` beside their plain JAX."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from cells.backends import native
+from cells.backends.choice import Unsupported
+from cells.backends.native import requirements
+from cells.linear import scans
+from nnlib.check.cases import Case
+from nnlib.layers import cross_entropy
+
+WORDS = 1001
+
+
+def both_ways(case: Case) -> tuple[Callable[[], PyTree], PyTree]:
+    """A call of the kernel, and the results and gradients that it should give."""
+    if (kernel := native.kernel_of(case.cell)) is None:
+        raise Unsupported("native", requirements.unmet() or "XLA refused the CPU kernel")
+    rng, shape = np.random.default_rng(0), (case.batch, case.steps)
+    x, y = rng.standard_normal((2, *shape, case.width), np.float32)
+    live, carries_state = rng.random((2, *shape, 1)) < 0.8
+    if case.cell == "linear_cross_entropy":
+        weight = rng.standard_normal((case.width, WORDS), np.float32) / case.width**0.5
+        labels = rng.integers(WORDS, size=shape)
+        given = jax.device_put((weight, weight[0], x, labels, live[..., 0]))
+        run = jax.jit(partial(kernel.run, smoothing=0.1, gradients=True))
+        batch = cross_entropy.Batch(*(*given, 0.1))
+        return partial(run, *given), cross_entropy.plain_sums("cpu", batch)
+
+    def recurrence(forward: Callable, backward: Callable, job: scans.Diagonal) -> PyTree:
+        result = forward(job, y)
+        return result, backward(job, result[0], result)
+
+    job = scans.Diagonal(np.tanh(x), y[:, 0], live, carries_state | ~live)
+    plain = partial(recurrence, partial(scans.forward, "cpu"), partial(scans.backward, "cpu"))
+    run = jax.jit(partial(recurrence, kernel.forward, kernel.backward))
+    return partial(run, job), jax.jit(plain)(job)
