@@ -8,10 +8,15 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 GPU_TESTS = env JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(BIN)/python -m pytest -q tests/cells -m gpu
 
-.PHONY: demo test test-modes test-gpu test-gpu-compile test-docs lint bench
+.PHONY: demo docs test test-modes test-gpu test-gpu-compile test-docs lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/python -m nnlib.demo $(ARGS)
+
+# The manual as a site, in site/. A broken link is an error.
+docs: $(VENV)/.docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . site
+	cp site/README.html site/index.html
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
@@ -28,8 +33,8 @@ test-gpu: $(VENV)/.dev
 test-gpu-compile: $(VENV)/.dev $(VENV)/.gpu-compile
 	JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q -n 2 tests -m gpu_compile $(ARGS)
 
-# Runs the notebooks, and every Python block of the README and docs/.
-test-docs: $(VENV)/.dev $(VENV)/.notebooks $(VENV)/.bench
+# Builds the site, and runs the notebooks and every Python block of the README and docs/.
+test-docs: docs $(VENV)/.dev $(VENV)/.notebooks $(VENV)/.bench
 	$(BIN)/python -m pytest -q -n 2 tests/docs -m docs $(ARGS)
 
 lint: $(VENV)/.dev
@@ -47,6 +52,6 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e .
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.notebooks $(VENV)/.bench $(VENV)/.gpu-compile: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(addprefix $(VENV)/.,dev docs notebooks bench gpu-compile): $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e ".[$*]" $(WITH)
 	@touch $@

@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import nnlib as nn
+from nnlib.training.padded import nest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import penn_treebank
@@ -145,11 +146,12 @@ def tagging(words, width):
     counts = np.minimum(1 + RANDOM.poisson(3, (rows, width)), longest) * sentences.mask
     batch = {
         "words": sentences,
-        "letters": sentences._replace(values=RANDOM.integers(100, size=(rows, width, longest))),
-        "letter_counts": sentences._replace(values=counts),
+        "letters": nest(
+            RANDOM.integers(100, size=(rows, width, longest)), sentences.lengths, counts
+        ),
         "tags": sentences._replace(values=sentences.values % 18),
     }
-    ours = hand_written(t.init(KEY, words, 100, 18), t.loss, t.optimizer(3000))
+    ours = hand_written(t.init(KEY, words, 100, 18, False), t.loss, t.optimizer(3000))
 
     table, letters, spelling, sentence, output = layers = on_device(
         torch.nn.Embedding(words, t.WORD_SIZE, sparse=True),

@@ -72,10 +72,8 @@ def streaming():
         "PyTorch": torch.no_grad()(lambda: rival(tensor, (tensor, tensor))),
         "onnxruntime": lambda: session.run(None, feed),
     }
-    # A hundred calls a turn, so that the stopwatch's own cost does not count.
-    repeated = {name: lambda f=f: [f() for _ in range(100)][-1] for name, f in contenders.items()}
-    last = {"onnxruntime": repeated.pop("onnxruntime")}  # Its threads spin long after a call.
-    seconds = {name: total / 100 for name, total in (in_turns(repeated) | in_turns(last)).items()}
+    last = {"onnxruntime": contenders.pop("onnxruntime")}  # Its threads spin long after a call.
+    seconds = in_turns(contenders) | in_turns(last)
     report("One eager `step` at batch 1, H = 128", seconds)
 
 

@@ -114,6 +114,8 @@ class Cell:
 
 
 class BuiltInCell(Cell):
+    """The LSTM or the GRU, as a `Cell` with a hand-written backward pass."""
+
     tolerates_rounded_gates = True
 
 

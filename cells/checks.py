@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from cells.keywords import about_unknown
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -31,19 +33,27 @@ def naming_errors(function: Callable[P, R]) -> Callable[P, R]:
     """Turn a failed check inside `function` into a built-in error that starts with its name.
 
     A method goes by its object's own class: `GRU.step`, and plain `GRU` for a call or construction.
+    A keyword that it does not take gets the name that was probably meant.
     """
     name, code = function.__name__, function.__code__
     is_method = code.co_argcount and code.co_varnames[0] in ("self", "cls")
+
+    def caller(args: tuple[Any, ...]) -> str:
+        if not is_method:
+            return name
+        owner = (args[0] if isinstance(args[0], type) else type(args[0])).__name__
+        return owner if name.startswith("__") else f"{owner}.{name}"
 
     @functools.wraps(function)
     def named(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
             return function(*args, **kwargs)
         except Unmet as unmet:
-            if not is_method:
-                raise unmet.named(name) from None
-            owner = (args[0] if isinstance(args[0], type) else type(args[0])).__name__
-            raise unmet.named(owner if name.startswith("__") else f"{owner}.{name}") from None
+            raise unmet.named(caller(args)) from None
+        except TypeError:
+            if complaint := about_unknown(function, kwargs):
+                raise TypeError(f"{caller(args)} {complaint}") from None
+            raise
 
     return named
 

@@ -41,7 +41,7 @@ def train(args, model, loss, batches, optimizer, *, steps, **settings):
         print(f"Paused at step {result.step:,} of {steps:,}.")
         raise SystemExit
     print(f"Training took {result.history.seconds:.0f} s, with compiling and validation.")
-    return result.model
+    return result.model if result.best is None else result.best
 
 
 def read_lines(path):

@@ -1,10 +1,11 @@
 """A part-of-speech tagger over words and their characters (Plank, Søgaard and Goldberg, 2016).
 
 Reads train.tsv.gz, dev.tsv.gz and test.tsv.gz: a token, a tab and its tag on each line, and an
-empty line after each sentence.
+empty line after each sentence. Writes the best model and its vocabulary to one file, for tag.py.
 """
 
 import itertools
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ import nnlib as nn
 WORD_SIZE, LETTER_SIZE, SPELLING_SIZE, HIDDEN_SIZE = 100, 32, 64, 128
 PREFIX, SUFFIX = 4, 6  # A longer word loses its middle letters.
 DROPOUT, WORD_DROPOUT = 0.25, 0.15
-BATCH_SIZE, EPOCHS, RATE = 32, 8, 5e-3
+BATCH_SIZE, EPOCHS, PATIENCE, RATE = 32, 10, 2, 5e-3
 
 
 class Model(NamedTuple):
@@ -27,10 +28,17 @@ class Model(NamedTuple):
     spelling: nn.LSTM
     sentence: nn.LSTM
     output: nn.Linear
+    crf: nn.CRF | None
 
 
-def init(key, words, letters, tags):
-    keys, features = split(key, 5), WORD_SIZE + 2 * SPELLING_SIZE
+class Vocabulary(NamedTuple):
+    words: dict[str, int]
+    letters: dict[str, int]
+    tags: dict[str, int]
+
+
+def init(key, words, letters, tags, with_crf):
+    keys, features = split(key, 6), WORD_SIZE + 2 * SPELLING_SIZE
     small = jax.nn.initializers.normal(0.1)
     return Model(
         nn.Embedding.init(keys[0], words, WORD_SIZE, sparse=True, init=small),
@@ -38,6 +46,7 @@ def init(key, words, letters, tags):
         nn.LSTM.init(keys[2], LETTER_SIZE, SPELLING_SIZE, bidirectional=True, forget_bias=1.0),
         nn.LSTM.init(keys[3], features, HIDDEN_SIZE, bidirectional=True),
         nn.Linear.init(keys[4], 2 * HIDDEN_SIZE, tags),
+        nn.CRF.init(keys[5], tags) if with_crf else None,
     )
 
 
@@ -46,8 +55,8 @@ def scores(model, batch, key=None):
     if key is not None:  # Hide some words, to learn to tag unknown ones by spelling and context.
         words = jnp.where(jax.random.bernoulli(keys[0], WORD_DROPOUT, words.shape), UNKNOWN, words)
 
-    letters = model.letters(batch["letters"].values.reshape(words.size, -1))
-    _, last = model.spelling(letters, lengths=batch["letter_counts"].values.ravel())
+    spellings = batch["letters"].inner
+    _, last = model.spelling(model.letters(spellings.values), lengths=spellings.lengths)
     x = jnp.concatenate([model.words(words), last.h.reshape(*words.shape, -1)], axis=-1)
     h, _ = model.sentence(nn.dropout(keys[1], x, DROPOUT), lengths=lengths)
     return model.output(nn.dropout(keys[2], h, DROPOUT))
@@ -55,20 +64,31 @@ def scores(model, batch, key=None):
 
 def loss(model, batch, key):
     """For each sentence: a mean over words would favour those in batches of short sentences."""
-    losses = nn.pickneglogsoftmax(scores(model, batch, key), batch["tags"].values)
-    return losses.sum(where=batch["tags"].mask) / len(losses)
+    x, tags = scores(model, batch, key), batch["tags"]
+    if model.crf is None:
+        return nn.pickneglogsoftmax(x, tags.values).sum(where=tags.mask) / len(x)
+    return model.crf.loss(x, tags.values, lengths=tags.lengths).mean()
 
 
 def optimizer(steps):
     return nn.optim.adam(optax.linear_schedule(RATE, 0.0, steps))
 
 
-def accuracy(model, batches):
-    right = []
+@jax.jit
+def predict(model, batch):
+    x = scores(model, batch)
+    if model.crf is None:
+        return x.argmax(-1)
+    return model.crf.decode(x, lengths=batch["words"].lengths)[0]
+
+
+def percent_wrong(model, batches):
+    wrong = []
     for _, batch in batches.once():
-        guesses = np.argmax(np.asarray(jax.jit(scores)(model, batch)), axis=-1)
-        right.extend((guesses == batch["tags"].values)[batch["tags"].mask])
-    return 100 * np.mean(right)
+        wrong.extend(
+            (np.asarray(predict(model, batch)) != batch["tags"].values)[batch["tags"].mask]
+        )
+    return 100 * np.mean(wrong)
 
 
 def read_sentences(path):
@@ -79,44 +99,59 @@ def read_sentences(path):
     return [list(sentence) for filled, sentence in itertools.groupby(rows, bool) if filled]
 
 
-def example(sentence, words, letters, tags):
-    spellings = np.zeros((len(sentence), PREFIX + SUFFIX), np.int32)
-    counts = []
-    for row, (token, _) in zip(spellings, sentence, strict=True):
-        kept = token[:PREFIX] + token[PREFIX:][-SUFFIX:]
-        row[: len(kept)] = encode(kept, letters)
-        counts.append(len(kept))
+def features(tokens, ids):
     return {
-        "words": encode((token.lower() for token, _ in sentence), words),
-        "letters": spellings,
-        "letter_counts": counts,
-        "tags": encode((tag for _, tag in sentence), tags),
+        "words": encode(map(str.lower, tokens), ids.words),
+        "letters": [encode(t[:PREFIX] + t[PREFIX:][-SUFFIX:], ids.letters) for t in tokens],
     }
 
 
+def save(path, model, ids):
+    nn.save(path, {"model": model, "vocabulary": Vocabulary(*map(list, ids))})
+
+
+def load(path):
+    """A file holds no code, so our own classes come back as dicts."""
+    saved = nn.load(path)
+    ids = {name: vocabulary(tokens, reserved=()) for name, tokens in saved["vocabulary"].items()}
+    return Model(**saved["model"]), Vocabulary(**ids)
+
+
 def main():
-    args = command_line(__doc__).parse_args()
+    parser = command_line(__doc__)
+    parser.add_argument("--output", type=Path, default="tagger.safetensors", help="%(default)s")
+    parser.add_argument("--no-crf", action="store_true", help="choose each word's tag alone")
+    args = parser.parse_args()
     parts = [read_sentences(args.data / f"{part}.tsv.gz") for part in ("train", "dev", "test")]
     tokens, labels = zip(*itertools.chain(*parts[0]), strict=True)
-    words = vocabulary(map(str.lower, tokens), at_least=2)
-    letters, tags = vocabulary("".join(tokens), at_least=2), vocabulary(labels)
+    ids = Vocabulary(
+        vocabulary(map(str.lower, tokens), at_least=2),
+        vocabulary("".join(tokens), at_least=2),
+        vocabulary(labels),
+    )
+
+    def example(sentence):
+        tokens, tags = zip(*sentence, strict=True)
+        return features(tokens, ids) | {"tags": encode(tags, ids.tags)}
 
     def batches(sentences, shapes):
-        examples = [example(sentence, words, letters, tags) for sentence in sentences]
+        examples = list(map(example, sentences))
         return nn.buckets(examples, BATCH_SIZE, key=jax.random.key(2), shapes=shapes)
 
     training, validation, test = map(batches, parts, (8, 3, 3))
     steps = (args.epochs or EPOCHS) * training.steps_per_epoch
     model = train(
         args,
-        init(jax.random.key(0), len(words), len(letters), len(tags)),
+        init(jax.random.key(0), *map(len, ids), not args.no_crf),
         loss,
         training,
         optimizer(steps),
         steps=steps,
-        validate=lambda model: {"validation accuracy": accuracy(model, validation)},
+        validate=lambda model: {"validation % wrong": percent_wrong(model, validation)},
+        patience=PATIENCE,
     )
-    print(f"Test accuracy: {accuracy(model, test):.2f}%")
+    save(args.output, model, ids)
+    print(f"Saved to {args.output}. Test accuracy: {100 - percent_wrong(model, test):.2f}%")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
@@ -11,6 +12,7 @@ from cells.backends import native
 from cells.backends.choice import Unsupported
 from cells.backends.native import requirements
 from cells.linear import scans
+from cells.quantized import Quantized
 from nnlib.check.cases import Case
 from nnlib.layers import cross_entropy
 
@@ -24,8 +26,11 @@ def both_ways(case: Case) -> tuple[Callable[[], PyTree], PyTree]:
     rng, shape = np.random.default_rng(0), (case.batch, case.steps)
     x, y = rng.standard_normal((2, *shape, case.width), np.float32)
     live, carries_state = rng.random((2, *shape, 1)) < 0.8
+    weight = rng.standard_normal((case.width, WORDS), np.float32) / case.width**0.5
+    if case.cell == "quantized Linear":
+        matrix = Quantized.of(jnp.asarray(weight))
+        return partial(jax.jit(kernel.run), x[0], matrix), x[0] @ np.asarray(matrix)
     if case.cell == "linear_cross_entropy":
-        weight = rng.standard_normal((case.width, WORDS), np.float32) / case.width**0.5
         labels = rng.integers(WORDS, size=shape)
         given = jax.device_put((weight, weight[0], x, labels, live[..., 0]))
         run = jax.jit(partial(kernel.run, smoothing=0.1, gradients=True))

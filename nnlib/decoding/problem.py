@@ -10,8 +10,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from cells.checks import Unmet, check_count, describe
 from cells.precision import wide_dtype
-from nnlib.decoding.traced import trace
 from nnlib.layers.layer import Layer, setting
+from nnlib.layers.traced import trace
 
 Step = Callable[[Int[Array, " batch"], PyTree, PyTree], tuple[Float[Array, "batch vocab"], PyTree]]
 

@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int
 
 from cells.masking import zero_unless
@@ -127,9 +128,20 @@ def _forward(chain: Chain) -> _Forward:
     leaving, totals = split(lax.scan(step, first, odds)[1])
     # Underflow loses terms below `tiny`. That is harmless while every sum of them is far above it.
     needed = jnp.where(chain.moves_on[..., None], leaving, totals)
-    is_exact = ((needed >= tiny ** (2 / 3)) | ~chain.live[..., None]).all()
+    is_exact = _all((needed >= tiny ** (2 / 3)) | ~chain.live[..., None])
     logs = zero_unless(chain.live, jnp.log(totals[..., 0]))
     return _Forward(odds, leaving, totals, logs.sum(0), is_exact)
+
+
+@custom_vmap
+def _all(flags: Array) -> Bool[Array, ""]:
+    return flags.all()
+
+
+@_all.def_vmap
+def _all_members(size: int, is_mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    """One answer for all, since `cond` on a mapped flag would run both ways."""
+    return _all(flags), False
 
 
 def _backward(chain: Chain, forward: _Forward) -> Expectations:

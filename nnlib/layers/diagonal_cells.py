@@ -61,6 +61,7 @@ class MinGRU(_MemoryIsOutput):
     def init(
         cls, key: PRNGKeyArray, input_size: int, hidden_size: int, **options: Unpack[Options]
     ) -> Self:
+        """By default, weights and biases are uniform within ±1/√hidden_size."""
         return cls._init(key, input_size, hidden_size, {}, **options)
 
 

@@ -63,6 +63,7 @@ class Embedding(Layer):
     def __call__(
         self, ids: Integer[ArrayLike, "*batch"] | Sequence[Any]
     ) -> Float[Array, "*batch size"]:
+        """The table's row for each id."""
         table = self.table if isinstance(self.table, jax.Array) else jnp.asarray(self.table)
         if table.ndim != 2:
             raise Unmet("a table of shape [rows, size]", table.shape)

@@ -42,6 +42,7 @@ class LayerNorm(Layer):
 
     @naming_errors
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        """Normalise `[..., size]`."""
         check_single(self.gain, 1)
         return _normalise(self, as_input("x", x, self.gain.shape[0]))
 

@@ -37,6 +37,8 @@ class Options(TypedDict, total=False):
 
 
 class LSTMState(NamedTuple):
+    """The output and the cell, each `[B, layers * directions, units]`."""
+
     h: Float[Array, "*B stack P"]
     c: Float[Array, "*B stack H"]
 
@@ -199,6 +201,7 @@ class RNN(_MemoryIsOutput):
         activation: str | None = "tanh",
         **options: Unpack[Options],
     ) -> Self:
+        """`activation` is any that a `Cell`'s gate may have."""
         return cls._init(key, input_size, hidden_size, {"activation": activation}, **options)
 
 
@@ -230,4 +233,5 @@ class Recurrent(Stack):
         hidden_size: int,
         **options: Unpack[Options],
     ) -> Self:
+        """Draw the matrices and biases of `cell`'s gates, and its own `parameters`."""
         return cls._init(key, input_size, hidden_size, {"cell": cell}, **options)

@@ -20,7 +20,8 @@ from cells.masking import select, steps_that_carry_state
 from cells.transforms.remat import segment_count
 from cells.transforms.sharding import vary_together, with_rows_like
 from nnlib.layers.padding import live_steps
-from nnlib.layers.sequences import as_padding
+from nnlib.layers.sequences import Padding, as_padding
+from nnlib.layers.traced import trace
 from nnlib.ops.numerics import nan_where
 
 State = TypeVar("State")
@@ -64,8 +65,24 @@ def scan(
     shape = _check_sequences(x, state)
     for leaf in jax.tree.leaves((x, state)):
         x, state = with_rows_like(leaf, (x, state))
-    lengths, mask, reset = as_padding(shape, lengths, mask, reset)
+    given = state, x, as_padding(shape, lengths, mask, reset)
     step = partial(_checked, step, shape[0])
+    # An eager call reuses the loop that an earlier one compiled for the same equations.
+    if 0 not in shape and _is_concrete(given):
+        one_step = jax.eval_shape(partial(jax.tree.map, lambda a: a[:, 0]), x)
+        if _is_concrete(traced := trace(step, one_step, state)[0]):
+            return _compiled(traced, *given, bool(reverse), bool(remat))
+    return _scan(step, *given, reverse, remat)
+
+
+def _is_concrete(tree: PyTree) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _scan(
+    step: Step[State], state: State, x: PyTree, padding: Padding, reverse: bool, remat: bool
+) -> tuple[PyTree, State]:
+    shape, (lengths, mask, reset) = jax.tree.leaves(x)[0].shape[:2], padding
     loop = partial(_in_segments if remat else lax.scan, reverse=reverse)
     if 0 in shape:
         return _run(partial(lax.scan, reverse=reverse), step, state, x, None, None)
@@ -91,6 +108,9 @@ def scan(
         return _by_row(valid, outputs, zeros), _by_row(valid.any(1), last, kept)
 
     return lax.cond(any_live, run, lambda: (_zeros(run.eval_shape()[0]), state))
+
+
+_compiled = jax.jit(_scan, static_argnums=(4, 5))
 
 
 def _run(

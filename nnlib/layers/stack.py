@@ -147,9 +147,11 @@ class Stack(Layer):
         mask: Any = None,
         reset: Any = None,
         key: PRNGKeyArray | None = None,
+        backend: str = "auto",
     ) -> tuple[Float[Array, "*B output"], Any]:
         """One step of `[B, D]`, with `mask` and `reset` of shape `[B]`. B is any number of axes."""
-        return run_step(self, as_array(x), state, as_array(mask), as_array(reset), key)
+        check_backend(backend)
+        return run_step(self, as_array(x), state, as_array(mask), as_array(reset), key, backend)
 
     def initial_state(self, batch_size: int | Sequence[int] | None = None) -> Any:
         """The state `[B, layers * directions, H]` that sequences start from; None drops B."""
@@ -236,8 +238,6 @@ class Stack(Layer):
         check_init(dtype, layers=layers, heads=heads, **sizes)
         if hidden_size % heads or h_size % heads:
             raise Unmet(f"heads to divide hidden_size ({hidden_size}) and any projection", heads)
-        if unknown := settings.keys() - (Stack.__dataclass_fields__.keys() - {"weights"}):
-            raise TypeError(f"{name} has no setting {', '.join(sorted(unknown))}.")
         empty = cls(weights=(), **own, **settings)
         if not empty.cell.recurrent and (heads > 1 or empty.recurrent_dropout):
             raise Unmet(

@@ -19,7 +19,7 @@ from cells.checks import (
 )
 from cells.masking import zero_unless
 from cells.precision import wide_dtype
-from cells.quantized import Quantized, holds_quantized
+from cells.quantized import Quantized
 from cells.transforms.sharding import batch_parallel
 from cells.weights import State
 from nnlib.layers.layer import as_input, check_single
@@ -167,9 +167,9 @@ def unwrapped(weights: RecurrentWeights) -> RecurrentWeights:
     return RecurrentWeights(*unwrap(weights))
 
 
-@jax.jit
+@partial(jax.jit, static_argnums=6)
 def run_step(
-    layer: Stack, x: Array, state: Any, mask: Any, reset: Any, key: Any
+    layer: Stack, x: Array, state: Any, mask: Any, reset: Any, key: Any, backend: str
 ) -> tuple[Array, Any]:
     if layer.bidirectional or layer.reverse:
         raise Unmet("a layer that runs forwards only", "one that is bidirectional or reverse")
@@ -182,8 +182,6 @@ def run_step(
     x, mask, reset = jax.tree.map(lambda a: jnp.expand_dims(a, axis), (x, mask, reset))
     varies = key is not None and layer.recurrent_dropout and (layer.zoneout or layer.dropout)
     clock = _fingerprint(x, state, mask) if varies else None
-    # One step has nothing to hoist out of a loop, but only the kernel multiplies integers.
-    backend = "auto" if holds_quantized(layer) else "reference"
     output, state = run_sequences(layer, x, state, None, mask, reset, key, backend, clock)
     return output.squeeze(axis), state
 

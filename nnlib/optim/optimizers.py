@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
+from cells.checks import naming_errors
 from nnlib.optim.transformations import Setting, transformation
 from nnlib.pointwise.programs import StateProgram, state_program
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from optax import GradientTransformationExtraArgs as Transformation
 
 
+@naming_errors
 def sgd(
     learning_rate: Setting,
     momentum: ArrayLike | None = None,
@@ -42,6 +44,7 @@ def _sgd(momentum: bool, nesterov: bool) -> StateProgram:
     return state_program(sgd)
 
 
+@naming_errors
 def adagrad(
     learning_rate: Setting, initial_accumulator_value: ArrayLike = 0.1, eps: ArrayLike = 1e-7
 ) -> "Transformation":
@@ -64,6 +67,7 @@ def _adagrad() -> StateProgram:
     return state_program(adagrad)
 
 
+@naming_errors
 def rmsprop(
     learning_rate: Setting,
     decay: ArrayLike = 0.9,
@@ -110,6 +114,7 @@ def _rmsprop(
     return state_program(rmsprop)
 
 
+@naming_errors
 def adam(
     learning_rate: Setting,
     b1: ArrayLike = 0.9,
@@ -132,6 +137,7 @@ def adam(
     )
 
 
+@naming_errors
 def adamw(
     learning_rate: Setting,
     b1: ArrayLike = 0.9,

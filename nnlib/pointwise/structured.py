@@ -65,6 +65,7 @@ class Structured:
         return math.prod(self.shape)
 
     def astype(self, dtype: Any) -> Any:
+        """The same structure, with its values in `dtype`."""
         return elementwise(lambda x: x.astype(dtype), self)
 
     def __getattr__(self, name: str) -> Any:
@@ -115,6 +116,7 @@ class Fill(Structured):
         return self.value
 
     def dense(self) -> Array:
+        """The array that it stands for."""
         return jnp.full(self.shape, self.value)
 
 
@@ -151,6 +153,7 @@ class OneHot(Structured):
         return self.value
 
     def dense(self) -> Array:
+        """The array that it stands for."""
         if not self.size:
             return jnp.zeros_like(self.value, shape=self.shape)
         found = [
@@ -197,6 +200,7 @@ class Scatter(Structured):
         return self.rows
 
     def dense(self) -> Array:
+        """The array that it stands for."""
         indices, rows = (self.indices, self.rows) if self.distinct else self._flattened()
         return jnp.zeros_like(rows, shape=self.shape).at[indices].add(rows, mode="drop")
 

@@ -35,6 +35,7 @@ class Buckets:
         ]
 
     def __call__(self, step: int) -> PyTree:
+        """That step's batch, which is the same at every call."""
         epoch, index = divmod(step, self.steps_per_epoch)
         plan = self._plan
         if plan is None or plan[0] != epoch:

@@ -29,6 +29,7 @@ class Streams:
         self.steps_per_epoch = (each - 1) // length
 
     def __call__(self, step: int) -> Window:
+        """That step's window of each stream."""
         start = step % self.steps_per_epoch * self._length
         window = self._rows[:, start : start + self._length + 1]
         reset = np.zeros((len(window), self._length), bool)

@@ -60,7 +60,7 @@ def test_the_language_model_learns_a_cycle(run, tmp_path):
     assert (tmp_path / "run").exists()
 
 
-def test_the_tagger_learns_what_only_spelling_reveals(run):
+def test_the_tagger_learns_what_only_spelling_reveals_and_tags_a_text(run, tmp_path, capsys):
     def corpus(*stems):
         pairs = [[f"{stem}ing\tVERB\n", f"{stem}é\tNOUN\n"] for stem in stems]
         return "".join(f"{a}{b}\n{b}{a}\n" for a, b in pairs)
@@ -68,9 +68,17 @@ def test_the_tagger_learns_what_only_spelling_reveals(run):
     unseen = corpus("abba", "baab")
     files = {"train.tsv.gz": corpus("ab", "ba"), "dev.tsv.gz": unseen, "test.tsv.gz": unseen}
     sizes = dict.fromkeys(["WORD_SIZE", "LETTER_SIZE", "SPELLING_SIZE", "HIDDEN_SIZE"], 8)
-    settings = {"BATCH_SIZE": 4, "RATE": 0.05, "WORD_DROPOUT": 0.8}
-    output = run("tagger", files, "--epochs", "60", **sizes, **settings)
-    assert figure(output, "Test accuracy") == 100
+    settings = {"BATCH_SIZE": 4, "RATE": 0.05, "WORD_DROPOUT": 0.8, "PATIENCE": 20}
+    model, text = str(tmp_path / "model"), tmp_path / "text"
+    output = run("tagger", files, "--epochs", "60", "--output", model, **sizes, **settings)
+    assert figure(output, "Test accuracy") == 100 and "step 60 of" not in output
+
+    # As a Mac or Windows might save it, with an accent that is a character of its own.
+    text.write_text("abbae\u0301 abbaing\n\n baabing  baabé", "utf-8-sig", newline="\r\n")
+    sys.argv[1:] = model, str(text)
+    importlib.import_module("tag").main()
+    expected = "abbaé\tNOUN\nabbaing\tVERB\n\nbaabing\tVERB\nbaabé\tNOUN\n\n"
+    assert capsys.readouterr().out == expected
 
 
 def test_translation_learns_two_sentences(run):

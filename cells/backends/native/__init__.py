@@ -16,7 +16,8 @@ from cells.quantized import holds_quantized
 
 UNITS_PER_STEP = 16  # With more units than this for each step of the batch, packing is not repaid.
 SMALLEST_FOR_A_STEP = 96  # In units.
-FUNCTIONS = "linear_recurrence", "linear_cross_entropy"  # These have kernels of their own.
+# These have kernels of their own.
+FUNCTIONS = "linear_recurrence", "linear_cross_entropy", "quantized Linear"
 
 
 def forward(job: Job, tuning: Tuning, save: bool) -> tuple[Result, Saved | None]:
@@ -70,7 +71,12 @@ def kernel_of(function: str) -> ModuleType | None:
     """The kernel of one of `FUNCTIONS`, if any kernel can run in this process."""
     if requirements.unmet():
         return None
-    from cells.backends.native import cross_entropy_kernel, custom_call, diagonal_kernel
+    from cells.backends.native import (
+        cross_entropy_kernel,
+        custom_call,
+        diagonal_kernel,
+        quantized_kernel,
+    )
 
-    kernels = dict(zip(FUNCTIONS, (diagonal_kernel, cross_entropy_kernel), strict=True))
-    return None if custom_call.why_xla_refuses() else kernels[function]
+    kernels = diagonal_kernel, cross_entropy_kernel, quantized_kernel
+    return None if custom_call.why_xla_refuses() else kernels[FUNCTIONS.index(function)]

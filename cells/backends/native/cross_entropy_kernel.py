@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from cells.backends.native.custom_call import launch
+from cells.backends.native.custom_call import NoVariant, launch
 from cells.backends.native.elementary import exp, log
 from cells.backends.native.host import LANES
 from cells.backends.native.language import (
@@ -37,7 +37,7 @@ from cells.backends.native.products import (
 from cells.backends.native.room import floats, integers, padded, spread_rows
 from cells.backends.native.schedule import Schedule, fill
 from cells.backends.native.team import Team
-from cells.backends.native.tuning import WAKING_COST, usable_cores
+from cells.backends.native.tuning import threads_for
 from cells.backends.native.views import (
     VECTOR,
     Buffer,
@@ -56,10 +56,6 @@ from cells.backends.native.workspace import clear_dead, gather
 # Each chunk reads the weight, and reads and writes its gradient. Its logits should stay in a cache.
 CHUNK_ROWS = 256
 BLOCK_WORDS = 128  # So many columns of the weight are packed at once.
-
-
-class NoVariant:
-    identity = ()
 
 
 class CrossEntropy(NamedTuple):
@@ -171,7 +167,7 @@ def run(
 ) -> tuple[Array, ...]:
     """The sum of the live rows' losses, and perhaps its gradients for the first three arrays."""
     (size, words), count = weight.shape, labels.size
-    chunk, parts = min(count, CHUNK_ROWS), _threads(count, size, words)
+    chunk, parts = min(count, CHUNK_ROWS), threads_for(count * size * words, words)
     schedule = Schedule(
         live.ravel(), jnp.array([0, 1, 0], jnp.int32), integers(count, 2), integers(2)
     )
@@ -196,8 +192,3 @@ def run(
     done = launch(arrays, NoVariant(), parts, vmap_method="sequential")
     found = (done.d_weight, done.d_bias[0], done.d_h.reshape(h.shape)) if gradients else ()
     return done.losses.sum(), *found
-
-
-def _threads(count: int, size: int, words: int) -> int:
-    """Each gets at least one panel of words."""
-    return max(1, min(usable_cores(), count * size * words // WAKING_COST, words // LANES))

@@ -35,6 +35,12 @@ class Variant(Protocol):
         """Its repr is equal, in any process, only for variants whose code is."""
 
 
+class NoVariant:
+    """For a kernel that has only one form."""
+
+    identity = ()
+
+
 class Kernel(Protocol):
     """A tree of arrays, with the code that runs on views of them."""
 

@@ -12,13 +12,14 @@ from cells.quantized import is_quantized
 CHUNK_ROWS, ROWS_FOR_WIDE_WEIGHTS = 192, 512
 ROWS_A_READ, READS_TO_REPAY_PACKING = 8, 32  # A product reads the weights once for so many rows.
 NARROWEST_FOR_BFLOAT16 = 128  # Below this, rounding the operands costs more than it saves.
+WIDEST_VECTOR = 32
 SMALL_WEIGHTS = 1 << 17  # This many floats fit in a core's own cache.
 WIDE_WEIGHTS = 3 << 19  # From about 440 units, in an LSTM.
 
 # Costs, in the time of a multiply-add.
 GATE_COST, ROW_COST = 32, 1_000  # Of one unit's gate, and of visiting one step of one row.
 READING_COST = 3  # Of fetching a weight for the first time.
-WAKING_COST = 1_000_000  # What a thread must have to do, to be worth waking.
+WAKING_COST = 400_000  # What a thread must have to do, to be worth waking.
 WAITING_COST = 32_000  # Of each thread's part in the waits of one step.
 
 
@@ -50,6 +51,11 @@ def usable_cores() -> int:
     import loky
 
     return loky.cpu_count()
+
+
+def threads_for(multiply_adds: int, columns: int) -> int:
+    """For products that threads share by columns. Each gets at least one vector of them."""
+    return max(1, min(usable_cores(), multiply_adds // WAKING_COST, columns // WIDEST_VECTOR))
 
 
 def tune(job: Job, target: Target) -> Tuning:

@@ -57,16 +57,16 @@ def test_the_tagger_runs_at_other_batch_sizes_and_lengths(assert_agree, monkeypa
     words, letters = {"?": 0, "a": 1, "dog": 2}, {each: n for n, each in enumerate("?adogs")}
 
     def batch(*texts):
-        sentences = [[(word, "?") for word in text.split()] for text in texts]
-        examples = [tagger.example(each, words, letters, words) for each in sentences]
+        ids = tagger.Vocabulary(words, letters, tags={})
+        examples = [tagger.features(text.split(), ids) for text in texts]
         return next(iter(nn.buckets(examples, len(texts), key=jax.random.key(0)).once()))[1]
 
-    scores = jax.jit(functools.partial(tagger.scores, drawn(tagger.init, 3, 6, 5)))
+    scores = jax.jit(functools.partial(tagger.scores, drawn(tagger.init, 3, 6, 5, False)))
     model = nn.to_onnx(scores, batch("a dog", "dogs"))
     assert recurrences(model) == ["LSTM"] * 4
     assert len(nn.from_onnx(model)) == 4
     assert_agree(model, scores, batch("a sad dog goes gaga", "so", "a good dog"))
-    assert_agree(model, scores, batch("extraordinarily"))
+    assert_agree(model, scores, batch("extraordinarily so"))
 
 
 def test_a_cell_may_gate_the_memory_that_it_returns(assert_agree):

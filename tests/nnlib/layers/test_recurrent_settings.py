@@ -99,7 +99,7 @@ def test_layer_norm_has_finite_gradients_on_zero_input():
 
 def test_backend_for_names_the_back_end_and_says_why():
     x = normal(2, 3, 3)
-    assert make("lstm", 3, 500).backend_for(x).name == "xla"
+    assert make("lstm").backend_for(x[:1, :1]).name == "xla"
     assert str(make("lstm").backend_for(x[:0])) == "reference: the input is empty"
 
 
@@ -133,7 +133,11 @@ X, H = normal(2, 5, 3), np.zeros((2, 1, 4), "f")
         (lambda _: nn.LSTM.init(KEY, 3, 0), ValueError, "hidden_size.* but got 0"),
         (lambda _: nn.LSTM.init(KEY, 3, 4, dropout=2), ValueError, "dropout between 0 and 1"),
         (lambda _: nn.LSTM.init(KEY, 3, 4, dtype=jnp.int32), TypeError, "floating dtype"),
-        (lambda _: nn.GRU.init(KEY, 3, 4, peephole=True), TypeError, "GRU has no setting peephole"),
+        (
+            lambda _: nn.GRU.init(KEY, 3, 4, peephole=True),
+            TypeError,
+            "GRU.init has no argument pee",
+        ),
         (lambda _: nn.RNN.init(KEY, 3, 4, activation="elu"), ValueError, "activation.*'elu'"),
         (lambda _: nn.RNN.init(KEY, 3, 4, reverse=True, bidirectional=True), ValueError, "both"),
     ],

@@ -218,3 +218,18 @@ def test_a_sharded_batch_gives_the_same_gradients():
 
 if __name__ == "__main__":
     check_sharded_gradients()
+
+
+def test_an_eager_call_compiles_once_and_still_sees_what_the_step_closes_over(caplog):
+    def totals(weight):
+        def step(x, total):
+            return total, total + weight * x
+
+        return nn.scan(step, start, x, lengths=[2])[1]
+
+    x, start, weights = np.ones((1, 3), "f"), np.zeros(1, "f"), jax.device_put([1.0, 5.0])
+    first = totals(weights[0])
+    with jax.log_compiles():
+        second = totals(weights[1])
+    assert (first.item(), second.item()) == (2, 10) and "Compiling" not in caplog.text
+    assert jax.grad(lambda weight: totals(weight)[0])(3.0) == 2

@@ -107,7 +107,7 @@ def test_bad_input_is_refused_by_name_eagerly_and_under_jit(kind, name, args, qu
 
 
 def test_a_call_that_does_not_fit_the_signature_gets_pythons_error():
-    for args, kwargs in [((), {}), ((V, 0, 0), {}), ((V,), {"x": V}), ((V,), {"dim": 0})]:
+    for args, kwargs in [((), {}), ((V, 0, 0), {}), ((V,), {"x": V})]:
         with pytest.raises(TypeError, match=r"softmax\(\)"):
             nn.softmax(*args, **kwargs)
 

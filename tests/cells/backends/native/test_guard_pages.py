@@ -30,12 +30,14 @@ from cells.backends.native import (
     host,
     language,
     passes,
+    quantized_kernel,
     team,
 )
 from cells.backends.native.tuning import Tuning
 from cells.backends.native.views import View
 from cells.backends.timeline import Timeline
 from cells.linear import scans
+from cells.quantized import Quantized
 from nnlib.layers import cross_entropy
 
 pytestmark = pytest.mark.cpu_kernel
@@ -218,7 +220,24 @@ def test_the_cross_entropy_kernel_stays_inside_its_arrays(sizes, alive, threads,
     given = *floats, rng.integers(words, size=rows), rng.random(rows) < alive
     expected = jax.jit(partial(cross_entropy.plain_sums, "cpu"))(cross_entropy.Batch(*given, 0.25))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cross_entropy_kernel, "_threads", lambda *_: min(threads, -(-words // 32)))
+        patch.setattr(cross_entropy_kernel, "threads_for", lambda *_: min(threads, -(-words // 32)))
         run = partial(cross_entropy_kernel.run, *given, 0.25, gradients=True)
         for got in between_guards(run, in_turn, cross_entropy_kernel):
             assert_close(got, expected, 1e-3)  # Sums of hundreds of terms, some of them large.
+
+
+@settings(max_examples=6)
+@given(
+    sizes=st.tuples(st.integers(1, 11), st.integers(1, 70), st.integers(1, 1200)),
+    threads=st.integers(1, MOST_THREADS),
+)
+def test_the_quantized_kernel_stays_inside_its_arrays(sizes, threads):
+    rng = np.random.default_rng(0)
+    x, integers = rng.standard_normal(sizes[:2], np.float32), rng.integers(-128, 128, sizes[1:])
+    matrix = Quantized.of_integers(np.int8(integers), rng.random(sizes[2], np.float32) / 128)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(quantized_kernel, "threads_for", lambda *_: threads)
+        for got in between_guards(
+            partial(quantized_kernel.run, x, matrix), False, quantized_kernel
+        ):
+            assert_close(got, x @ (integers * np.asarray(matrix.scale)), 1e-3)

@@ -52,6 +52,6 @@ def _fingerprint(jaxpr: Jaxpr) -> Hashable:
         return [(len(equations), n, result.aval) for n, result in enumerate(equation.outvars)]
 
     inputs: list[Hashable] = list(enumerate(v.aval for v in [*jaxpr.constvars, *jaxpr.invars]))
-    # Derivative rules are new objects in every trace, and decoding does not use them.
+    # Derivative rules are new objects in every trace, so this serves no derivative.
     results = interpret(jaxpr, inputs, constant, record, ["custom_jvp_call", "custom_vjp_call"])
     return tuple(inputs), tuple(equations), tuple(results)
