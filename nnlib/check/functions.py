@@ -32,10 +32,10 @@ def both_ways(case: Case) -> tuple[Callable[[], PyTree], PyTree]:
         return partial(jax.jit(kernel.run), x[0], matrix), x[0] @ np.asarray(matrix)
     if case.cell == "linear_cross_entropy":
         labels = rng.integers(WORDS, size=shape)
-        given = jax.device_put((weight, weight[0], x, labels, live[..., 0]))
+        weight, bias, h, labels, live = jax.device_put((weight, weight[0], x, labels, live[..., 0]))
+        batch = cross_entropy.Batch(weight, bias, h, labels, live, 0.1)
         run = jax.jit(partial(kernel.run, smoothing=0.1, gradients=True))
-        batch = cross_entropy.Batch(*(*given, 0.1))
-        return partial(run, *given), cross_entropy.plain_sums("cpu", batch)
+        return partial(run, weight, bias, h, labels, live), cross_entropy.plain_sums("cpu", batch)
 
     def recurrence(forward: Callable, backward: Callable, job: scans.Diagonal) -> PyTree:
         result = forward(job, y)
