@@ -79,8 +79,9 @@ def buckets(
     sequences and numbers. A batch has the same structure, with a `Padded` for each sequence and an
     array for each number. The widths are chosen to pad these examples least.
 
-    A list may hold sequences of unequal lengths, such as the characters of each word. They are
-    padded too, and the `Padded` has their lengths in `.inner`.
+    A list may hold sequences, such as the characters of each word. They are padded too, and the
+    `Padded` has their lengths in `.inner`. Those lengths are one more array in the batch, unless
+    the items are floats or tuples that all have one length, which count as vectors.
 
     Each epoch shuffles anew and holds every example. So that all batches are full, up to
     `batch_size - 1` examples, drawn at random, come again; `.once()` repeats none.
@@ -104,7 +105,7 @@ def buckets(
 class _Field:
     """One part of every example, stored end to end, so that padding takes no memory.
 
-    The `items` of nested sequences are a field in their turn.
+    The `items` of nested sequences are a field in their turn, unless they all have one length.
     """
 
     def __init__(self, name: Callable[[int], str], parts: Sequence) -> None:
@@ -127,6 +128,9 @@ class _Field:
             if items is None
             else items
         )
+        # Ids get inner lengths even if all are equal, so that a batch's structure does not vary.
+        holds_ids = items is not None and items.ndim > 1 and items.dtype.kind in "iu"
+        self._equal_levels = max(map(_inner_levels, parts)) if holds_ids else 0
 
     def extents(self) -> np.ndarray:
         """[parts, levels]: the longest sequence at each level of each part."""
@@ -143,7 +147,9 @@ class _Field:
         def items(index: np.ndarray) -> list[np.ndarray]:
             if isinstance(self.items, _Field):
                 return self.items.take(index, widths[1:])
-            return [self.items[index]]
+            values = self.items[index]
+            axes = range(1, 1 + self._equal_levels)
+            return [values, *(np.full(values.shape[:n], values.shape[n], np.int32) for n in axes)]
 
         def pad(part: np.ndarray) -> np.ndarray:
             padded = np.zeros((*mask.shape, *part.shape[1:]), part.dtype)
@@ -176,6 +182,13 @@ def _end_to_end(name: Callable[[int], str], parts: Sequence) -> tuple[np.ndarray
     if not joined.size and isinstance(parts[0], list):
         joined = joined.astype(np.int32)
     return joined, first.ndim > 0
+
+
+def _inner_levels(part: object) -> int:
+    """How many levels of sequences lie inside `part`. An array's later axes are not levels."""
+    if isinstance(part, list) and part and not isinstance(part[0], tuple) and np.ndim(part[0]):
+        return 1 + _inner_levels(part[0])
+    return 0
 
 
 def _may_be_nested(parts: Sequence) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 # NumPy's in a batch and JAX's in a step. Functions that take only the latter would refuse a union.
@@ -10,7 +11,12 @@ Array = Any
 
 
 class Padded(NamedTuple):
-    """Sequences as `values` [batch, width, ...], zero after each row's `lengths` [batch]."""
+    """Sequences as `values` [batch, width, ...], zero after each row's `lengths` [batch].
+
+    >>> words = nn.Padded(np.array([[7, 8], [5, 0]]), np.array([2, 1]))
+    >>> words.mask.tolist()
+    [[True, True], [True, False]]
+    """
 
     values: Array
     lengths: Array
@@ -19,14 +25,16 @@ class Padded(NamedTuple):
     def mask(self) -> Array:
         """[batch, width], true where a value is real."""
         width = self.values.shape[self.lengths.ndim]
-        return self.lengths[..., None] > np.arange(width, dtype=np.int32)
+        arange = jnp.arange if jax.export.is_symbolic_dim(width) else np.arange
+        positions = arange(width, dtype=np.int32).reshape(*[1] * self.lengths.ndim, width)
+        return self.lengths[..., None] > positions
 
     @property
     def inner(self) -> "Padded":
         """The same values as sequences one level down, with `lengths` [batch, width].
 
-        Where the items all have one length, as here, they are not padded. So code for nested
-        sequences also runs on examples that happen to be rectangular.
+        For the characters of each word, these are the words' lengths. Where the items are vectors
+        of one size, each real one has that length.
         """
         if self.values.ndim < self.lengths.ndim + 2:
             raise AttributeError(f"Padded values of shape {self.values.shape} are not nested.")
@@ -34,7 +42,7 @@ class Padded(NamedTuple):
 
 
 class NestedPadded(Padded):
-    """A `Padded` whose items are sequences of unequal lengths too. It still unpacks as a pair."""
+    """A `Padded` whose items are sequences too. It still unpacks as a pair."""
 
     inner_lengths: tuple[Array, ...]  # For each level below the first.
 
