@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from cells.precision import numpy_promotion
+from nnlib.pointwise import Scatter, dense
 from nnlib.pointwise.rows import put_rows, take_rows
-from nnlib.pointwise.structured import Scatter, dense
 
 
 @numpy_promotion()
@@ -23,16 +23,19 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
             return None
         parameter = jnp.asarray(parameter)
         if not isinstance(update, Scatter):
-            moved = (parameter + dense(update)).astype(parameter.dtype)
-            # Weight decay would add +inf to it, and make NaN.
-            return jnp.where(parameter == -jnp.inf, parameter, moved)
+            return _add(parameter, dense(update))
         if update.shape != parameter.shape:
             raise ValueError(
                 f"apply_updates needs a Scatter of its parameter's shape {parameter.shape}, "
                 f"but got {update.shape}."
             )
         update = update.merged()
-        rows = take_rows(parameter, update.indices) + update.rows
+        rows = _add(take_rows(parameter, update.indices), update.rows)
         return put_rows(parameter, update.indices, rows)
 
     return jax.tree.map(apply, params, updates, is_leaf=lambda x: x is None)
+
+
+def _add(weights: Array, update: Array) -> Array:
+    # Weight decay would add +inf to a weight of -inf, and make NaN.
+    return jnp.where(weights == -jnp.inf, weights, (weights + update).astype(weights.dtype))
