@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 
 from cells.precision import numpy_promotion, wide_dtype
 from nnlib.optim.transformations import for_optax
-from nnlib.pointwise.structured import Scatter, dense
+from nnlib.pointwise import Scatter, dense
 
 if TYPE_CHECKING:
     from optax import GradientTransformationExtraArgs as Transformation

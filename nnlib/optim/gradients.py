@@ -17,7 +17,7 @@ from jaxtyping import Array
 from nnlib.layers.embedding import Embedding
 from nnlib.pointwise.expressions import Apply, Constant, Expr, evaluate, trace
 from nnlib.pointwise.rounding import after
-from nnlib.pointwise.structured import Scatter, merge_rows
+from nnlib.pointwise.sparse import Scatter, merge_rows
 
 DROPS_BAD_IDS = (lax.GatherScatterMode.FILL_OR_DROP, lax.GatherScatterMode.PROMISE_IN_BOUNDS)
 

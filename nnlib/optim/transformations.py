@@ -11,11 +11,11 @@ from jaxtyping import Array, Int, PyTree
 
 from cells.precision import numpy_promotion, wide_dtype
 from nnlib.layers.layer import Layer
+from nnlib.pointwise import Scatter, dense
 from nnlib.pointwise.equations import Equations
 from nnlib.pointwise.programs import StateProgram
 from nnlib.pointwise.rounding import fence, opaque_zero
 from nnlib.pointwise.rows import put_rows, take_rows
-from nnlib.pointwise.structured import Scatter, dense
 
 if TYPE_CHECKING:
     from optax import GradientTransformationExtraArgs as Transformation

@@ -1,22 +1,20 @@
-"""Tensors that stand for dense arrays without storing them, and `elementwise` over them."""
+"""Arithmetic on tensors that stand for dense arrays. `sparse.py` has `OneHot` and `Scatter`."""
 
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
-from cells.checks import is_integer, naming_errors
+from cells.checks import is_integer
 from nnlib.ops.checks import as_tuple, is_size
-from nnlib.ops.indexing import bounded
 from nnlib.pointwise.expressions import Expr, Input, evaluate_entries, in_order, scalar_type, trace
 from nnlib.pointwise.rewrites import KEEPING_VALUES, rewrite
-from nnlib.pointwise.rows import as_indices, group, keep_rows
 
 
 def _operator(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,6 +87,9 @@ class Structured:
     __sub__, __rsub__ = _operator(operator.sub), _reflected(operator.sub)
     __mul__, __rmul__ = _operator(operator.mul), _reflected(operator.mul)
     __truediv__, __rtruediv__ = _operator(operator.truediv), _reflected(operator.truediv)
+    __floordiv__, __rfloordiv__ = _operator(operator.floordiv), _reflected(operator.floordiv)
+    __mod__, __rmod__ = _operator(operator.mod), _reflected(operator.mod)
+    __rpow__ = _reflected(operator.pow)
     __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
@@ -99,9 +100,29 @@ class Structured:
         return elementwise(operator.pow, self, exponent)
 
 
+class Sparse(Structured):
+    """Zero outside a few places, so a function that keeps zero need only be applied there."""
+
+    def _has_places_of(self, other: object) -> bool:
+        """Whether their places are known to be the same at trace time."""
+        raise NotImplementedError
+
+    def _values(self) -> Any:
+        """The value at each distinct place."""
+        raise NotImplementedError
+
+    def _with_values(self, values: Array) -> "Sparse":
+        """The tensor with the same places, and these `_values`."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True, eq=False)
 class Fill(Structured):
-    """The scalar `value` at every position of `shape`."""
+    """The scalar `value` at every position of `shape`.
+
+    >>> print(nn.Fill(2.0, (3,)).dense())
+    [2. 2. 2.]
+    """
 
     value: Any
     shape: tuple[int, ...]
@@ -120,118 +141,6 @@ class Fill(Structured):
         return jnp.full(self.shape, self.value)
 
 
-@dataclass(frozen=True, eq=False)
-class OneHot(Structured):
-    """Zeros with `.at[index].set(value)`. `index` is an integer, or a tuple of them."""
-
-    shape: tuple[int, ...]
-    index: Any
-    value: Any
-
-    @naming_errors
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if len(self.path) > self.ndim or any(np.shape(index) != () for index in self.path):
-            raise ValueError(
-                f"OneHot needs at most one scalar index for each axis of {self.shape}, "
-                f"but got {self.index}."
-            )
-        for index, size in zip(self.path, self.shape, strict=False):
-            as_indices("index", index, size)
-        self._set(value=_as_entries(self.value))
-        given, room = np.shape(self.value), self.shape[len(self.path) :]
-        pairs = zip(reversed(given), reversed(room), strict=False)
-        if len(given) > len(room) or any(size not in (1, needed) for size, needed in pairs):
-            raise ValueError(f"OneHot needs a value that broadcasts to {room}, but got {given}.")
-
-    @property
-    def path(self) -> tuple[Any, ...]:
-        return as_tuple(self.index)
-
-    @property
-    def entries(self) -> Any:
-        return self.value
-
-    def dense(self) -> Array:
-        """The array that it stands for."""
-        if not self.size:
-            return jnp.zeros_like(self.value, shape=self.shape)
-        found = [
-            bounded(index, size) < size for index, size in zip(self.path, self.shape, strict=False)
-        ]
-        value = keep_rows(jnp.all(jnp.array(found)), jnp.asarray(self.value), else_nan=True)
-        zeros = jnp.zeros_like(self.value, shape=self.shape)
-        return zeros.at[self.path].set(value, mode="clip", wrap_negative_indices=False)
-
-
-@dataclass(frozen=True, eq=False)
-class Scatter(Structured):
-    """Zeros of `shape`, with `rows[i]` added to row `indices[i]`. Repeated indices add up.
-
-    `distinct` marks the form that `merged` gives: a vector of increasing indices, whose unused
-    places at the end point past the last row and hold zeros.
-
-    >>> print(nn.Scatter((4,), [3, 0, 3], [1.0, 5.0, 2.0]).dense())
-    [5. 0. 0. 3.]
-    """
-
-    shape: tuple[int, ...]
-    indices: Any
-    rows: Any
-    distinct: bool = field(default=False, kw_only=True)
-
-    @naming_errors
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.shape:
-            raise ValueError("Scatter needs a shape with at least one axis, but got ().")
-        if not self.distinct:
-            self._set(indices=as_indices("indices", self.indices, self.shape[0]))
-        self._set(rows=jnp.asarray(self.rows))
-        needed = (*self.indices.shape, *self.shape[1:])
-        if self.rows.shape != needed:
-            raise ValueError(
-                f"Scatter of shape {self.shape} with indices of shape {self.indices.shape} "
-                f"needs rows of shape {needed}, but got {self.rows.shape}."
-            )
-
-    @property
-    def entries(self) -> Array:
-        return self.rows
-
-    def dense(self) -> Array:
-        """The array that it stands for."""
-        indices, rows = (self.indices, self.rows) if self.distinct else self._flattened()
-        return jnp.zeros_like(rows, shape=self.shape).at[indices].add(rows, mode="drop")
-
-    def merged(self) -> "Scatter":
-        """The same tensor with each index once, and its rows summed."""
-        return self if self.distinct else merge_rows(self.shape, *self._flattened())
-
-    def with_rows(self, rows: Array) -> "Scatter":
-        """The tensor at the same indices whose merged form has these rows."""
-        if self.distinct:
-            return replace(self, rows=keep_rows(self.indices < self.shape[0], rows))
-        groups = group(self._flattened()[0], self.shape[0])
-        spread = keep_rows(groups.is_first, rows[groups.places])
-        return replace(self, rows=spread.reshape(self.rows.shape))
-
-    def _flattened(self) -> tuple[Array, Array]:
-        """A vector of indices in range, and their rows. A bad index makes the nearest row NaN."""
-        indices = jnp.ravel(self.indices).astype(int)
-        rows = self.rows.reshape(indices.size, *self.shape[1:])
-        rows = keep_rows(bounded(indices, self.shape[0]) < self.shape[0], rows, else_nan=True)
-        return jnp.clip(indices, 0, self.shape[0] - 1), rows
-
-
-def merge_rows(shape: tuple[int, ...], indices: Int[Array, " k"], rows: Array) -> Scatter:
-    """A distinct `Scatter` of the rows, less those whose index is out of range."""
-    groups = group(indices, shape[0])
-    totals = jnp.zeros_like(rows, shape=(groups.indices.shape[0], *shape[1:]))
-    totals = totals.at[groups.places].add(rows, mode="drop")
-    return Scatter(shape, groups.indices, totals, distinct=True)
-
-
 def dense(tree: Any) -> Any:
     """`tree` with each `Fill`, `OneHot` and `Scatter` replaced by the array that it stands for."""
     return jax.tree.map(lambda x: x.dense() if isinstance(x, Structured) else x, tree)
@@ -239,6 +148,10 @@ def dense(tree: Any) -> Any:
 
 def elementwise(f: Callable[..., Any], *inputs: Any) -> Any:
     """Apply the scalar function `f` to each entry, keeping what structure is known to survive.
+
+    `inputs` are `Fill`s, `OneHot`s, `Scatter`s, arrays and numbers, which broadcast. Fills give a
+    `Fill`. Scatters or one-hots with the same indices give their own kind, if `f` maps zeros to
+    zero. In doubt the result is an array.
 
     >>> gradient = nn.Scatter((5,), [3, 3], [1.0, 2.0])
     >>> square = nn.elementwise(lambda x: x * x, gradient)
@@ -248,7 +161,7 @@ def elementwise(f: Callable[..., Any], *inputs: Any) -> Any:
     [1. 1. 1. 4. 1.]
     """
     named = {
-        str(i): x if isinstance(x, Structured) else _as_entries(x) for i, x in enumerate(inputs)
+        str(i): x if isinstance(x, Structured) else as_entries(x) for i, x in enumerate(inputs)
     }
     shapes = [np.shape(x) for x in named.values()]
     try:
@@ -263,13 +176,8 @@ def elementwise(f: Callable[..., Any], *inputs: Any) -> Any:
     if not varying and (not used or shape or any(isinstance(x, Fill) for x in used.values())):
         return Fill(_evaluate_now(expr, fills), shape)
     if _line_up(list(varying.values()), shape) and _keeps_zero(expr, varying, fills):
-        match next(iter(varying.values())):
-            case OneHot() as first:
-                values = {name: x.value for name, x in varying.items()}
-                return replace(first, value=evaluate_entries(expr, fills | values))
-            case Scatter() as first:
-                totals = {name: x.merged().rows for name, x in varying.items()}
-                return first.with_rows(evaluate_entries(expr, fills | totals))
+        values = {name: x._values() for name, x in varying.items()}
+        return next(iter(varying.values()))._with_values(evaluate_entries(expr, fills | values))
     return jnp.broadcast_to(evaluate_entries(expr, fills | dense(varying)), shape)
 
 
@@ -283,20 +191,9 @@ def _express(f: Callable[..., Any], inputs: Mapping[str, Any]) -> Expr:
 
 def _line_up(tensors: Sequence[Any], shape: tuple[int, ...]) -> bool:
     """Whether all have `shape`, and are known at trace time to be zero outside the same places."""
-    if not tensors or any(type(x) is not type(tensors[0]) or x.shape != shape for x in tensors):
-        return False
-    match first := tensors[0]:
-        case Scatter():
-            return all(_same(x.indices, first.indices) for x in tensors)
-        case OneHot():
-            paths = [x.path for x in tensors]
-            return all(len(p) == len(first.path) and all(map(_same, p, first.path)) for p in paths)
-    return False
-
-
-def _same(a: Any, b: Any) -> bool:
-    on_host = not isinstance(a, jax.Array) and not isinstance(b, jax.Array)
-    return a is b or (on_host and np.array_equal(a, b))
+    return bool(tensors) and all(
+        isinstance(x, Sparse) and x.shape == shape and x._has_places_of(tensors[0]) for x in tensors
+    )
 
 
 def _keeps_zero(expr: Expr, sparse: Mapping[str, Any], fills: Mapping[str, Any]) -> bool:
@@ -321,5 +218,5 @@ def _stored(x: Any) -> Any:
     return x.entries if isinstance(x, Structured) else x
 
 
-def _as_entries(x: Any) -> Any:
+def as_entries(x: Any) -> Any:
     return jnp.asarray(x) if isinstance(x, list | tuple) else x
