@@ -1,6 +1,7 @@
 """One kernel for the whole sequence on a CPU, generated from the cell, and when it may be used.
 
-The kernel's modules import LLVM, which is slow, so they load only when it may run.
+XLA's loop takes 100 ns or more to dispatch each operation of a step, and runs a small product on
+one core. The kernel's modules import LLVM, which is slow, so they load only when it may run.
 """
 
 from types import ModuleType

@@ -1,7 +1,7 @@
 """Matrix products inside a kernel.
 
-The right-hand matrix is read in panels, each `LANES` columns wide. Weights are packed once a call,
-so that each panel is contiguous. XLA would pack them again at every step.
+The right-hand matrix is read in panels, each `LANES` columns wide. Weights that are read often are
+packed once a call, so that each panel is contiguous. XLA would pack them again at every step.
 """
 
 from dataclasses import replace
