@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from cells.keywords import about_unknown
+from cells.hints import about_call
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,7 +33,7 @@ def naming_errors(function: Callable[P, R]) -> Callable[P, R]:
     """Turn a failed check inside `function` into a built-in error that starts with its name.
 
     A method goes by its object's own class: `GRU.step`, and plain `GRU` for a call or construction.
-    A keyword that it does not take gets the name that was probably meant.
+    A call that does not fit its signature is told what was probably meant.
     """
     name, code = function.__name__, function.__code__
     is_method = code.co_argcount and code.co_varnames[0] in ("self", "cls")
@@ -51,7 +51,7 @@ def naming_errors(function: Callable[P, R]) -> Callable[P, R]:
         except Unmet as unmet:
             raise unmet.named(caller(args)) from None
         except TypeError:
-            if complaint := about_unknown(function, kwargs):
+            if complaint := about_call(function, args, kwargs):
                 raise TypeError(f"{caller(args)} {complaint}") from None
             raise
 

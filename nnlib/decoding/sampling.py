@@ -37,8 +37,8 @@ def sample(
     fewest whose probabilities reach it; both keep ties.
 
     `min_length` holds `eos` back for that many tokens, and `no_repeat_ngram=n` lets no n tokens in
-    a row occur twice. A text that they leave no token ends there, with a score of -inf. Otherwise a
-    score is the model's own log probability of the tokens and `eos`, whatever the settings are.
+    a row occur twice. If they rule out every token, the text ends with a score of -inf. Otherwise
+    a score is the model's own log probability of the tokens and `eos`, whatever the settings are.
 
     >>> def count(tokens, state, context):
     ...     return 100 * jax.nn.one_hot(tokens + 1, 5), state

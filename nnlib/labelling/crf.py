@@ -33,8 +33,8 @@ class CRF(Layer):
         score(y) = start[y[0]] + Σ scores[t, y[t]] + Σ transitions[y[t - 1], y[t]] + end[y[-1]]
         p(y) = exp(score(y)) / Σ exp(score(any y))
 
-    -inf forbids a tag or a move. Steps that `lengths` or `mask` mark dead are left out, so their
-    neighbours follow each other, and they may hold anything. Results are float32 or wider.
+    -inf forbids a tag or a transition. Steps that `lengths` or `mask` mark as padding are left
+    out, and may hold anything. Results are float32 or wider.
 
     >>> no_repeats = jnp.array([[-jnp.inf, 0.0], [0.0, -jnp.inf]])
     >>> crf = nn.CRF(transitions=no_repeats, start=jnp.zeros(2), end=jnp.zeros(2))
@@ -81,14 +81,14 @@ class CRF(Layer):
     def decode(
         self, scores: Float[ArrayLike, "*batch T tags"], *, lengths: Any = None, mask: Any = None
     ) -> tuple[Int[Array, "*batch T"], Float[Array, " *batch"]]:
-        """The best labels, with 0 at dead steps, and their score: -inf if none is allowed."""
+        """Viterbi's best labels, with 0 at padding, and their score: -inf if none is allowed."""
         return _run(_decode, self, *self._check(scores, lengths, mask))
 
     @naming_errors
     def marginals(
         self, scores: Float[ArrayLike, "*batch T tags"], *, lengths: Any = None, mask: Any = None
     ) -> Float[Array, "*batch T tags"]:
-        """Each tag's probability at each step. It is 0 at dead steps, and if no path is allowed."""
+        """Each tag's probability at each step. It is 0 at padding, and if no path is allowed."""
         return _run(_marginals, self, *self._check(scores, lengths, mask))[0]
 
     def _check(self, scores: Any, lengths: Any, mask: Any) -> tuple[Array, Any, Any]:

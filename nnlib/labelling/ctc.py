@@ -33,8 +33,8 @@ def ctc_decode(
 
     One beam takes each frame's best class, and its score is that path's log probability. More make
     a prefix beam search, where a score is the log of the summed probability of a text's paths that
-    the search has kept. `tokens` is `[*batch, beams, T]`, filled with `blank`. Places that no text
-    fills have score -inf and length 0.
+    the search has kept. `tokens` is `[*batch, beams, T]`, filled with `blank`. If fewer texts than
+    `beams` are possible, the remaining beams have score -inf and length 0.
 
     >>> logits = jnp.log(jnp.array([[0.6, 0.4], [0.6, 0.4]]))
     >>> tokens, lengths, scores = nn.ctc_decode(logits, beams=2)

@@ -33,9 +33,9 @@ def linear_cross_entropy(
 ) -> Float[Array, ""]:
     """The mean of `pickneglogsoftmax(linear(h), labels)` where `mask` is nonzero.
 
-    It is 0 if that is nowhere. Elsewhere, `h` and `labels` may hold anything. `label_smoothing`
-    spreads that share of each target evenly over all words. The result is float32 or wider. Logits
-    are made some rows at a time, together with those rows' gradients.
+    It is 0 if the mask is all zero. Masked positions of `h` and `labels` may hold anything.
+    `label_smoothing` spreads that share of each target evenly over all words. The result is float32
+    or wider. Logits are made some rows at a time, together with those rows' gradients.
 
     >>> head = Linear(weight=jnp.zeros((3, 4)), bias=jnp.zeros(4))
     >>> print(f"{linear_cross_entropy(head, jnp.ones((2, 3)), [1, -100], mask=[1, 0]):.4f}")

@@ -116,6 +116,16 @@ def test_a_gradient_through_a_quantized_layer_is_an_error(layer):
     assert_close(jax.grad(lambda k: k * output(jax.lax.stop_gradient(k * x)))(1.0), output(x))
 
 
+@pytest.mark.cpu_kernel
+def test_a_linear_layer_multiplies_integers_unless_it_is_exported():
+    layer = nn.quantize(nn.Linear(weight=normal(70, 45) / 8, bias=normal(45)))
+    x, run = normal(2, 3, 70), jax.jit(jax.vmap(layer))
+    expected = np.float64(x) @ as_floats(layer).weight + layer.bias
+    assert cpu_kernels(run.lower(x)) == {"quantizedproduct"}
+    assert_close(run(x), expected, ROUNDED_ROWS)
+    assert_close(jax.export.export(run)(x).call(x), expected)
+
+
 def test_a_model_with_nothing_to_quantize_is_refused():
     with pytest.raises(ValueError, match="quantize needs a model with a recurrent or a linear"):
         nn.quantize({"weight": normal(2, 2)})

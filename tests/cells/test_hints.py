@@ -1,0 +1,40 @@
+"""Calls as people would write them for PyTorch or Flax are told what nnlib wants."""
+
+import jax
+import numpy as np
+import pytest
+
+import nnlib as nn
+
+KEY, X = jax.random.key(0), np.ones((2, 5, 3), np.float32)
+CRF = nn.CRF(transitions=np.eye(3), start=np.ones(3), end=np.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("slip", "words"),
+    [
+        (lambda: nn.LSTM.init(8, 16), "LSTM.init needs a key as its first argument, .* got 8"),
+        (lambda: nn.Linear.init(0, 8, 16), "a key as its first"),
+        (lambda: nn.GRU.init(KEY, 8, 16, 2), "only key, input_size, hidden_size by .* layers"),
+        (lambda: CRF.decode(X, [5, 2]), "CRF.decode takes only scores by .* lengths, mask"),
+        (lambda: nn.optim.adam(0.1, weight_decay=0.1), "Use adamw"),
+        (lambda: nn.dropout(KEY, X, rate=0.1), "For rate, say p"),
+    ],
+)
+def test_a_call_from_another_library_is_told_the_right_form(slip, words):
+    with pytest.raises(TypeError, match=words):
+        slip()
+
+
+def test_a_name_from_another_library_is_told_ours():
+    with pytest.raises(AttributeError, match="Use nn.pickneglogsoftmax"):
+        nn.CrossEntropyLoss()
+    assert not hasattr(nn, "anything_else")
+
+
+def test_an_error_with_another_cause_is_left_as_it_is():
+    def step(x, state):
+        raise TypeError("the user's own")
+
+    with pytest.raises(TypeError, match="^the user's own"):
+        nn.scan(step, X[:, 0], X, reverse=True)
