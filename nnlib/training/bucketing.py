@@ -15,7 +15,7 @@ from nnlib.training.padded import nest
 
 
 class Buckets:
-    """What `buckets` returns: call it with a step to get a batch."""
+    """What `buckets` returns: call it with a step to get a batch. It has `steps_per_epoch`."""
 
     def __init__(self, examples: list, batch_size: int, key: PRNGKeyArray, shapes: int) -> None:
         self._structure, self._fields = _fields(examples)
@@ -25,7 +25,7 @@ class Buckets:
         self.steps_per_epoch = -(-len(examples) // batch_size)
 
         self._longest = longest = np.max([field.lengths for field in self._fields], axis=0)
-        limits = _limits(longest, batch_size, shapes)
+        limits = _best_widths(longest, batch_size, shapes)
         self._bucket = np.searchsorted(limits, longest)
         # A bucket's last batch is filled from the next, so widths must cover the shorter buckets.
         extents = [field.extents() for field in self._fields]
@@ -222,7 +222,7 @@ def _fields(examples: list) -> tuple[PyTreeDef, list[_Field]]:
     return structure, list(map(field, (path for path, _ in pairs), zip(*rows, strict=True)))
 
 
-def _limits(lengths: np.ndarray, batch_size: int, shapes: int) -> np.ndarray:
+def _best_widths(lengths: np.ndarray, batch_size: int, shapes: int) -> np.ndarray:
     """At most `shapes` ascending widths that pad batches of sorted `lengths` least."""
     needed = np.sort(np.sort(lengths)[::-1][::batch_size])
     widths = np.unique(needed)

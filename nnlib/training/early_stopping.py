@@ -20,7 +20,7 @@ class Best(NamedTuple):
 
 
 def check_figures(validate: object, result: object) -> None:
-    """There must be a first figure, and no doubt about which it is."""
+    """`patience` watches the first figure, so there must be one, in the order that was written."""
     if result is None or (isinstance(result, Mapping) and not result):
         raise Unmet("validate to return a figure for patience= to watch", repr(result))
     if isinstance(validate, jax.stages.Wrapped) and type(result) is dict and len(result) > 1:
@@ -38,6 +38,9 @@ def is_better(history: History, figure: str, step: int, best: Best | None) -> bo
 
 
 def validations_since(history: History, best: Best | None, every: int) -> int:
-    """Those of a run's pauses do not count, or a run in short slices would give up early."""
+    """How many validations have followed the best one, at multiples of `every`.
+
+    A pause validates too. Counting that would make a run in short slices give up early.
+    """
     steps = history.validation[best.figure] if best else next(iter(history.validation.values()), {})
     return sum(step % every == 0 for step in steps if best is None or step > best.step)

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from cells.checks import Unmet, describe, is_key
+from nnlib.training.numbers import holds_numbers
 
 Batches = Callable[[int], PyTree] | Iterable[PyTree]
 _END = object()
@@ -62,7 +63,7 @@ class Feed:
         batch = self._batches(step) if callable(self._batches) else self._take(self._batches, step)
         return jax.tree.map(_snapshot, batch)
 
-    def mark(self) -> None:
+    def update_bookmark(self) -> None:
         """Move the bookmark here, if the iterator has a state that can be stored, as Grain's do."""
         if not isinstance(self._iterator, _Stateful):
             return
@@ -115,7 +116,7 @@ def _is_last_iterator(checkpoint: Path | None, iterator: Iterator[PyTree]) -> bo
 
 
 def _snapshot(leaf: PyTree) -> PyTree:
-    """A step reads its batch later, and by then the loader may have used the same memory again."""
+    """A copy, because the loader may reuse the memory before the queued step reads it."""
     if isinstance(leaf, int | float | complex):
         return leaf
     if isinstance(leaf, jax.Array):
@@ -128,6 +129,6 @@ def _snapshot(leaf: PyTree) -> PyTree:
         leaf = leaf.detach().cpu()
         leaf = jax.dlpack.from_dlpack(leaf.contiguous()) if "bfloat" in str(leaf.dtype) else leaf
     array = np.asarray(leaf)
-    if array.dtype.kind in "OSUT" or not hasattr(leaf, "__array__"):
+    if not (holds_numbers(array) and hasattr(leaf, "__array__")):
         raise Unmet("batches of arrays and numbers", f"{describe(leaf):.60} in one", TypeError)
     return array.copy()

@@ -41,7 +41,7 @@ def locked(path: Path, purpose: str, *, timeout: float = -1) -> Iterator[bool]:
     import filelock
 
     path = path.resolve()
-    marker = path.with_name(f"{_hidden(path)}.{purpose}.lock")
+    marker = path.with_name(f"{_hidden_prefix(path)}.{purpose}.lock")
     lock = filelock.FileLock(marker)
     try:
         lock.acquire(timeout, poll_interval=0.005)
@@ -60,17 +60,18 @@ def locked(path: Path, purpose: str, *, timeout: float = -1) -> Iterator[bool]:
 
 
 def replace(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    """Write a draft beside `path`, sync it, and rename it to `path`."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with locked(path, "save") as alone:
-        if alone:  # Then any draft is that of a killed writer.
+    with locked(path, "save") as is_locked:
+        if is_locked:  # Then any draft is that of a killed writer.
             for draft in path.parent.glob(
-                f"{glob.escape(_hidden(path))}.{'[0-9a-f]' * 16}.partial"
+                f"{glob.escape(_hidden_prefix(path))}.{'[0-9a-f]' * 16}.partial"
             ):
                 with contextlib.suppress(OSError):
                     draft.unlink()
         # A name of its own, so that even writers without a lock never mix.
-        draft = path.with_name(f"{_hidden(path)}.{secrets.token_hex(8)}.partial")
+        draft = path.with_name(f"{_hidden_prefix(path)}.{secrets.token_hex(8)}.partial")
         try:
             with draft.open("xb") as file:
                 if path.is_file():
@@ -90,7 +91,7 @@ def replace(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
             os.close(folder)
 
 
-def _hidden(path: Path) -> str:
+def _hidden_prefix(path: Path) -> str:
     """The start of the names of the files beside `path`, which must fit in 255 bytes too."""
     name = os.fsencode(path.name)
     return f".{path.name if len(name) <= 100 else hashlib.sha256(name).hexdigest()}"

@@ -15,15 +15,15 @@ class FiniteCheck:
     """
 
     def __init__(self, start: PyTree) -> None:
-        self._allowed = _by_path(start)
+        self._allowed = _counts_by_path(start)
 
-    def first_fault(self, tree: PyTree) -> str | None:
-        """The path of a leaf that has more of them than it started with."""
-        found = _by_path(tree).items()
+    def first_diverged(self, tree: PyTree) -> str | None:
+        """The path of a leaf that has more infinities or NaNs than it started with."""
+        found = _counts_by_path(tree).items()
         return next((name for name, n in found if (n > self._allowed.get(name, 0)).any()), None)
 
 
-def _by_path(tree: PyTree) -> dict[str, np.ndarray]:
+def _counts_by_path(tree: PyTree) -> dict[str, np.ndarray]:
     return dict(zip(leaf_paths(tree), np.asarray(_count(jax.tree.leaves(tree))), strict=True))
 
 

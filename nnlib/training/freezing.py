@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 from cells.checks import Unmet, describe
 from nnlib.optim.transformations import spread_mask
 from nnlib.training import paths
+from nnlib.training.numbers import holds_numbers
 
 Frozen: TypeAlias = str | Collection[str] | Callable[[PyTree], PyTree] | PyTree
 _ARRAYS = jax.Array, np.ndarray, np.generic
@@ -37,9 +38,7 @@ class Partition:
                 _check_trainable(name, leaf, alone=len(leaves) == 1)
             elif type(leaf) in _CONSTANTS:
                 self._constants[i] = leaf
-            elif isinstance(leaf, jax.Array) or (
-                isinstance(leaf, _ARRAYS) and leaf.dtype.kind not in "OSUT"
-            ):
+            elif isinstance(leaf, jax.Array) or (isinstance(leaf, _ARRAYS) and holds_numbers(leaf)):
                 self._arrays.append(i)
             else:
                 needed = "frozen leaves to be numeric arrays, numbers or strings"
@@ -49,7 +48,7 @@ class Partition:
         """The part that trains, and the frozen arrays."""
         leaves = jax.tree.leaves(model)
         for i, given in self._constants.items():
-            # A number is a setting, which may change. The weights were learned for the strings.
+            # A resumed run may change a number, but not a string: it may be a word of a vocabulary.
             if isinstance(given, str | bytes) and leaves[i] != given:
                 needed = f"model{self._names[i]} to be {leaves[i]!r:.60}, as in the checkpoint"
                 raise Unmet(needed, f"{given!r:.60}")
@@ -85,7 +84,7 @@ def _frozen_flags(model: PyTree, frozen: Frozen, names: list[str]) -> list[bool]
 
 
 def _check_trainable(name: str, leaf: object, *, alone: bool) -> None:
-    """A Python float may be a weight or a setting, unless it is the whole model."""
+    """A Python float could be a weight or a setting, so it is refused unless it is `alone`."""
     if isinstance(leaf, _ARRAYS) and jnp.issubdtype(leaf.dtype, jnp.inexact):
         return
     if not (alone and isinstance(leaf, float | complex)):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class History:
-    """The whole run, earlier sittings included.
+    """What a run has measured, over all the calls of `fit` that shared its checkpoint.
 
     `loss[step]` is the loss at that step, and `aux[name][step]` a figure that the loss returned
     with it, or NaN where it returned none. `validation[name][steps]` is a figure measured after
@@ -47,7 +47,7 @@ class History:
     def plot(self, path: PathLike | None = None) -> "Axes":
         """Draw the loss and, beside it, each other figure. Returns the loss's `Axes`.
 
-        With `path`, the picture goes to that file and not to the screen.
+        With `path`, the picture goes to that file and not to the screen. It needs matplotlib.
         """
         try:
             from matplotlib import pyplot, ticker

@@ -1,4 +1,4 @@
-"""Keeping Ctrl-C and SIGTERM out of the moments when a run is in neither its old nor new state."""
+"""Deferring Ctrl-C and SIGTERM while a run's state is half updated."""
 
 import contextlib
 import signal
@@ -14,7 +14,7 @@ def is_interactive() -> bool:
 
 
 class DeferredInterrupts:
-    """Inside a `with` block of this, an interrupt waits for the block's end. A second does not."""
+    """Inside a `with` block of this, the first interrupt waits for the end. A second does not."""
 
     def __init__(self) -> None:
         self._deferring = False

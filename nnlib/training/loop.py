@@ -19,7 +19,7 @@ from nnlib.training.interrupts import is_interactive
 from nnlib.training.keys import as_key
 from nnlib.training.placement import DataParallel, Local
 from nnlib.training.progress import Progress
-from nnlib.training.run import GROUP, Run, Validate
+from nnlib.training.run import STEPS_PER_FETCH, Run, Validate
 from nnlib.training.updating import Optimizer
 
 
@@ -27,8 +27,9 @@ from nnlib.training.updating import Optimizer
 class FitResult:
     """A run after `step` steps, which are fewer than were asked for if it stopped early.
 
-    `finished` is false if `seconds` or an interrupt paused it. With `patience`, `best` is the
-    model that validated best, after `best_step` steps; otherwise both are None.
+    `model`, `state` and `optimizer_state` are those after the last step, and `history` is a
+    `History`. `finished` is false if `seconds` or an interrupt paused it. With `patience`,
+    `best` is the model that validated best, after `best_step` steps; otherwise both are None.
     """
 
     model: PyTree
@@ -66,16 +67,7 @@ def fit(
 ) -> FitResult:
     """Train a copy of `model` until it has taken `steps` steps in all.
 
-    Step `i` descends `loss(model, batches(i), jax.random.fold_in(key, i))`. `batches` may also be
-    an iterable, which starts again when it ends. With `state`, the loss takes that too and returns
-    `(number, new state)`. With `has_aux`, it also returns a dict of figures, last. `frozen` names
-    the parts of the model that stay as they are. `optimizer` is from `nnlib.optim` or optax.
-
-    After each `every` steps (by default a tenth of the run, at most 1,000) and at the end,
-    `validate(model)` gives a number or a dict of numbers, and `checkpoint` is written. If that file
-    exists, the run resumes from it. The run stops when the first of those numbers has not fallen
-    for `patience` validations. `seconds` ends this call early. With `mesh`, axis 0 of each batch
-    is split among its devices.
+    Step `i` descends `loss(model, batches(i), jax.random.fold_in(key, i))`.
 
     A loss, weight or state that is not finite raises `FloatingPointError` and leaves the checkpoint
     as it was. Any other error writes the checkpoint first. So does an interrupt, after which a
@@ -89,6 +81,28 @@ def fit(
     ... )
     >>> result.history.loss, float(result.model["w"])
     ([9.0, 2.25, 0.5625], 2.625)
+
+    Args:
+        model: A pytree of layers and floating arrays. Any other leaf must be `frozen`.
+        loss: `loss(model, batch, key)` returns a number.
+        batches: A function of the step, or an iterable, which starts again when it ends.
+        optimizer: From `nn.optim` or optax.
+        key: A PRNG key. A run resumes only with the key that it began with.
+        steps: The total to reach, counting those already in the checkpoint.
+        state: Carried between steps without a gradient. Then `loss(model, batch, key, state)`
+            returns `(number, new state)`.
+        has_aux: The loss also returns a dict of numbers, last, which goes to `history.aux`.
+        frozen: The parts that stay as they are. Give a name as `nn.summary` shows it, a list of
+            names, booleans in the form of the model, or a function of the model that returns those.
+        validate: `validate(model)` returns a number or a dict of numbers.
+        patience: Stop when the first of those numbers has not fallen for this many validations.
+            Lower must be better, so put a loss or an error rate first, and not an accuracy.
+        checkpoint: A file to write, and to resume from if it exists.
+        mesh: Devices among which axis 0 of each batch is split.
+        every: Steps between validations and checkpoints, which also come at the end. By default a
+            tenth of `steps`, at most 1,000.
+        seconds: Pause the run after this long.
+        progress: Print a line at each validation, and show a bar in terminals and notebooks.
     """
     check_count("steps", steps, least=0)
     every = min(max(steps // 10, 1), 1000) if every is None else every
@@ -108,13 +122,13 @@ def fit(
         path=path,
         placement=placement,
     )
-    display = Progress(run.history, steps, shown=progress and placement.leads)
-    listening = run.interrupts.listening(sigterm=path is not None and placement.alone)
+    display = Progress(run.history, steps, shown=progress and placement.is_first_process)
+    listening = run.interrupts.listening(sigterm=path is not None and placement.is_only_process)
     with contextlib.closing(display), contextlib.closing(run), listening:
         try:
             finished = _train(run, plan, path, display)
         except KeyboardInterrupt:
-            if not run.rescue():
+            if not run.save_after_error():
                 raise
             display.say("interrupted")
             if not is_interactive():
@@ -122,13 +136,13 @@ def fit(
             finished = False
         except BaseException as error:
             try:
-                run.rescue()
+                run.save_after_error()
             except Exception as failure:  # The first error is the one to report.
                 if str(failure) != str(error):
                     error.add_note(f"fit could not keep the last steps: {failure!r}")
             raise
     best, best_step = (run.best.model, run.best.step) if run.best else (None, None)
-    (model, optimizer_state, state), best = placement.hand_back((run.trained, best))
+    (model, optimizer_state, state), best = placement.to_callers_mesh((run.trained, best))
     return FitResult(
         model, run.history, state, optimizer_state, run.step, finished, best, best_step
     )
@@ -144,11 +158,11 @@ class _Plan:
     validate: Validate | None
     patience: int | None
 
-    def settle(self, run: Run) -> None:
-        run.settle(self.validate, keep_best=self.patience is not None)
+    def validate_and_save(self, run: Run) -> None:
+        run.validate_and_save(self.validate, keep_best=self.patience is not None)
 
     def is_done(self, run: Run) -> bool:
-        return run.step >= self.steps or run.is_out_of(self.patience, self.every)
+        return run.step >= self.steps or run.is_out_of_patience(self.patience, self.every)
 
     def owes_validation(self, run: Run) -> bool:
         """Whether an earlier call stopped before validating, or validated and kept no best."""
@@ -160,8 +174,8 @@ class _Plan:
 
 def _train(run: Run, plan: _Plan, path: Path | None, display: Progress) -> bool:
     """Take the steps of one call. Returns whether the run is finished."""
-    if run.placement.poll(plan.owes_validation(run))[0]:
-        plan.settle(run)
+    if run.placement.all_gather(plan.owes_validation(run))[0]:
+        plan.validate_and_save(run)
     if plan.is_done(run):
         if run.step:
             _warn(
@@ -172,20 +186,20 @@ def _train(run: Run, plan: _Plan, path: Path | None, display: Progress) -> bool:
     if run.step:
         display.say(f"resuming from {path}")
     if path is not None:
-        run.placement.lead(lambda: files.check_writable(path))
+        run.placement.in_first_process(lambda: files.check_writable(path))
 
-    settled, done, paused = run.step, False, False
+    last_report, done, paused = run.step, False, False
     while not (done or paused):
         due = min(plan.steps, (run.step // plan.every + 1) * plan.every)
         try:
-            run.advance(min(GROUP, due - run.step))
+            run.advance(min(STEPS_PER_FETCH, due - run.step))
         except Exhausted:
             done = True
-        paused = run.is_older_than(plan.seconds)
-        if run.step > settled and (run.step == due or done or paused):
-            plan.settle(run)
+        paused = run.is_out_of_time(plan.seconds)
+        if run.step > last_report and (run.step == due or done or paused):
+            plan.validate_and_save(run)
             display.report()
-            settled, done = run.step, done or plan.is_done(run)
+            last_report, done = run.step, done or plan.is_done(run)
         display.advance()
 
     if done and run.step < plan.steps:

@@ -41,7 +41,7 @@ def with_children(container: PyTree, children: list[PyTree]) -> PyTree:
 def leaf_paths(tree: PyTree, path: str = "") -> list[str]:
     """In the order of `jax.tree.leaves`."""
     pairs = jax.tree.leaves_with_path(tree)
-    return [path + "".join(join("", _spell(key)) for key in keys) for keys, _ in pairs]
+    return [path + "".join(join("", _key_name(key)) for key in keys) for keys, _ in pairs]
 
 
 def join(path: str, key: str) -> str:
@@ -73,8 +73,8 @@ def _children(tree: PyTree) -> list[tuple[str, PyTree]] | None:
     pairs = jax.tree.leaves_with_path(tree, lambda part: part is not tree)
     if pairs and not pairs[0][0]:
         return None
-    return [(_spell(key), child) for (key,), child in pairs]
+    return [(_key_name(key), child) for (key,), child in pairs]
 
 
-def _spell(key: object) -> str:
+def _key_name(key: object) -> str:
     return jax.tree_util.keystr((key,), simple=True)

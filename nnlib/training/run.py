@@ -25,13 +25,13 @@ from nnlib.training.step import Carry, Figures, copy, make_step
 from nnlib.training.updating import Optimizer
 
 # Losses are fetched this many at a time, and only once the device has as many more steps queued.
-GROUP = 8
+STEPS_PER_FETCH = 8
 
 Validate = Callable[[PyTree], object]
 
 
 class Run:
-    """The arrays and history of a run. The host's `step` is ahead of the device and the history."""
+    """`step` counts the steps that are queued, so it may be ahead of the device and the history."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class Run:
 
     @property
     def trained(self) -> Trained:
-        """With the whole model. The next step overwrites these arrays."""
+        """The model here has its frozen leaves too. The next step overwrites these arrays."""
         trained = self._carry.trained
         return trained._replace(model=self._partition.join(trained.model, self._frozen))
 
@@ -94,30 +94,32 @@ class Run:
             self._claim()
             with self.interrupts, self.placement.context():
                 self._carry, figures = self._train_step(
-                    self._carry, self._frozen, self.placement.split(batch), self._key
+                    self._carry, self._frozen, self.placement.shard_batch(batch), self._key
                 )
                 self._unread.append(figures)
         self._read_figures(leave=count)
 
-    def settle(self, validate: Validate | None, *, keep_best: bool) -> None:
+    def validate_and_save(self, validate: Validate | None, *, keep_best: bool) -> None:
         """Wait for the device, check the arrays, validate, and write the checkpoint."""
-        self._check()
+        self._check_finite()
         try:
             if self._file:
-                self._feed.mark()
+                self._feed.update_bookmark()
             if validate:
                 self._validate(validate, keep_best)
         finally:  # A fault in validation should not cost the training.
             self._save()
 
-    def rescue(self) -> bool:
-        """After an error, keep the finished steps. Returns False if they are beyond reach."""
+    def save_after_error(self) -> bool:
+        """Keep the finished steps. Returns False if the arrays are not those of one whole step."""
         # Other processes may be at other steps. A second interrupt may have split a step in two.
-        if not self.placement.alone or any(x.is_deleted() for x in jax.tree.leaves(self._carry)):
+        if not self.placement.is_only_process or any(
+            x.is_deleted() for x in jax.tree.leaves(self._carry)
+        ):
             return False
         if int(self._carry.step) != self.step:
             return False
-        self._check()
+        self._check_finite()
         self._save()
         return True
 
@@ -125,30 +127,35 @@ class Run:
         if self._file:
             self._file.release()
 
-    def is_older_than(self, seconds: float | None) -> bool:
+    def is_out_of_time(self, seconds: float | None) -> bool:
         if seconds is None:
             return False
-        return any(self.placement.poll(time.monotonic() - self._began >= seconds))
+        return any(self.placement.all_gather(time.monotonic() - self._began >= seconds))
 
-    def is_out_of(self, patience: int | None, every: int) -> bool:
+    def is_out_of_patience(self, patience: int | None, every: int) -> bool:
         if patience is None:
             return False
         waited = early_stopping.validations_since(self.history, self.best, every)
-        return self.placement.poll(waited)[0] >= patience
+        return self.placement.all_gather(waited)[0] >= patience
 
     def _resume(self, fresh: Trained) -> Saved:
         file, saved = self._file, None
         if file:
-            self.placement.lead(file.check_unused)
-            saved = self.placement.together(lambda: file.read(fresh))
-            if len(set(found := self.placement.poll(len(saved.history.loss) if saved else 0))) > 1:
+            self.placement.in_first_process(file.check_unused)
+            saved = self.placement.in_every_process(lambda: file.read(fresh))
+            if (
+                len(
+                    set(found := self.placement.all_gather(len(saved.history.loss) if saved else 0))
+                )
+                > 1
+            ):
                 needed = f"all processes to see the same file at {file.path}"
                 raise Unmet(needed, f"files that would resume from steps {found}")
         return saved or Saved(fresh, History())
 
     def _claim(self) -> None:
         if self._file and not self._claimed:
-            self.placement.lead(self._file.claim)
+            self.placement.in_first_process(self._file.claim)
             self._claimed = True
 
     def _read_figures(self, *, leave: int) -> None:
@@ -159,10 +166,10 @@ class Run:
                 self.history.record(loss, aux)
                 del self._unread[0]
 
-    def _check(self) -> None:
+    def _check_finite(self) -> None:
         self._read_figures(leave=0)
         with self.placement.context():
-            if name := self._finite.first_fault(self._carry.trained):
+            if name := self._finite.first_diverged(self._carry.trained):
                 raise self._diverged(f"{name[1:]} is not finite after step {self.step - 1}")
 
     def _validate(self, validate: Validate, keep_best: bool) -> None:
@@ -170,7 +177,7 @@ class Run:
             # The caller may keep the model it validates, so later steps must not overwrite it.
             model = self._partition.join(copy(self._carry.trained.model), self._frozen)
         # validate may also change the containers that it is given.
-        result = validate(self.placement.hand_back(jax.tree.map(lambda leaf: leaf, model)))
+        result = validate(self.placement.to_callers_mesh(jax.tree.map(lambda leaf: leaf, model)))
         figures = _as_figures(result)
         if keep_best:
             early_stopping.check_figures(validate, result)
@@ -186,13 +193,19 @@ class Run:
     def _save(self) -> None:
         file, placement = self._file, self.placement
         self.history.seconds = self._earlier_seconds + time.monotonic() - self._began
-        if file and placement.poll(self.step > self._saved_step or not self._best_is_saved)[0]:
+        if (
+            file
+            and placement.all_gather(self.step > self._saved_step or not self._best_is_saved)[0]
+        ):
             self._claim()
             with placement.context():
                 saved = Saved(
-                    placement.gather(self.trained), self.history, self.best, self._feed.bookmark
+                    placement.replicate_state(self.trained),
+                    self.history,
+                    self.best,
+                    self._feed.bookmark,
                 )
-            placement.lead(lambda: file.write(saved))
+            placement.in_first_process(lambda: file.write(saved))
             self._saved_step, self._best_is_saved = self.step, True
 
     def _diverged(self, what: str) -> FloatingPointError:

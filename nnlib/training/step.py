@@ -53,7 +53,7 @@ def make_step(
     def train_step(
         carry: Carry, frozen: list[Array], batch: PyTree, key: PRNGKeyArray
     ) -> tuple[Carry, Figures]:
-        model, moments, state = carry.trained
+        model, optimizer_state, state = carry.trained
         batch = jax.tree.map(jnp.asarray, batch)  # As jit does, unless it is disabled.
         arguments = batch, jax.random.fold_in(key, carry.step), *(() if state is None else [state])
 
@@ -61,10 +61,12 @@ def make_step(
             return _unpack(loss(partition.join(model, frozen), *arguments), state, has_aux)
 
         (value, (new_state, aux)), gradient = value_and_grad(objective, has_aux=True)(model)
-        updates, moments = update(
-            optimizer, gradient, moments, model, value, lambda model: objective(model)[0]
+        updates, optimizer_state = update(
+            optimizer, gradient, optimizer_state, model, value, lambda model: objective(model)[0]
         )
-        trained = placement.constrain(Trained(apply_updates(model, updates), moments, new_state))
+        trained = placement.constrain(
+            Trained(apply_updates(model, updates), optimizer_state, new_state)
+        )
         return Carry.of(carry.step + 1, trained), Figures(value, aux)
 
     return jax.jit(train_step, donate_argnums=0)

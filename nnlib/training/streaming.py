@@ -12,7 +12,7 @@ from nnlib.training.padded import Array
 
 
 class Window(NamedTuple):
-    """A stretch of each stream. All three are [batch, length]."""
+    """A batch from `streams`: `inputs`, `targets` and `reset`, each [batch, length]."""
 
     inputs: Array
     targets: Array
@@ -20,7 +20,7 @@ class Window(NamedTuple):
 
 
 class Streams:
-    """What `streams` returns: call it with a step to get a `Window`."""
+    """What `streams` returns: call it with a step to get a `Window`. It has `steps_per_epoch`."""
 
     def __init__(self, tokens: np.ndarray, batch_size: int, length: int) -> None:
         each = len(tokens) // batch_size

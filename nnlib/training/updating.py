@@ -23,17 +23,17 @@ class Optimizer(Protocol):
 def update(
     optimizer: Optimizer,
     gradient: PyTree,
-    moments: PyTree,
+    optimizer_state: PyTree,
     model: PyTree,
     value: Array,
     value_fn: Callable[[PyTree], Array],
 ) -> tuple[PyTree, PyTree]:
-    """The updates and the new moments. `value` is the loss, and `value_fn` computes it."""
+    """The updates and the new state. `value` is the loss, and `value_fn` computes it."""
 
     def call(gradient: PyTree) -> tuple[PyTree, PyTree]:
         extras = {"value": value, "grad": gradient, "value_fn": value_fn}  # By optax's names.
         wanted = {name: x for name, x in extras.items() if _takes(optimizer.update, name)}
-        return optimizer.update(gradient, moments, model, **wanted)
+        return optimizer.update(gradient, optimizer_state, model, **wanted)
 
     if any(isinstance(leaf, Scatter) for leaf in jax.tree.leaves(gradient)):
         try:

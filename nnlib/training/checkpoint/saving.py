@@ -13,6 +13,7 @@ def save(path: files.PathLike, tree: PyTree) -> None:
 
     The file is replaced atomically: after a crash or a full disk it is the old one or the new one.
     Leaves are stored under their paths, such as `/encoder/weight`, and layers with their settings.
+    A missing folder is made. `load` reads the file back.
     """
     files.replace(files.as_path("path", path), encode(tree))
 

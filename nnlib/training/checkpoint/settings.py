@@ -11,14 +11,14 @@ from cells import Cell
 from cells.step import Gates
 from nnlib.training.paths import Node
 
-Setting = Any  # As JSON. An object is bytes, or stands for code, which a file cannot hold.
+Setting = Any  # As JSON. A JSON object holds bytes, or marks code, which a file cannot hold.
 
 # These change only training or speed. Any other setting may change what a model computes.
 MAY_DIFFER = frozenset({"dropout", "recurrent_dropout", "remat", "sparse"})
 
 
 def encode(node: Node) -> dict[str, Setting]:
-    """All of them, so that a file keeps its meaning if a default changes."""
+    """Every setting, even at its default, so that a file keeps its meaning if a default changes."""
     return {field.name: as_json(getattr(node.value, field.name)) for field in fields(node)}
 
 
@@ -33,7 +33,11 @@ def fields(node: Node) -> list[dataclasses.Field]:
 
 
 def differences(stored: dict[str, Setting], like: Node, *, complete: bool) -> Iterator[str]:
-    """If `stored` is `complete`, a setting that it lacks is newer, and stood at its default."""
+    """A message for each setting that must match and does not.
+
+    `complete` says that the file holds every setting that its class then had. One that it lacks
+    was added later, and counts as its default.
+    """
     for field in fields(like):
         if not field.metadata.get("must_match", field.name not in MAY_DIFFER):
             continue
@@ -86,7 +90,7 @@ class _FixedGates(Gates):
 
 
 def _describe_cell(cell: Cell) -> Setting:
-    """Its wiring, and what it makes of fixed numbers, which survives renaming and rewriting it."""
+    """Its wiring and its results on fixed numbers. Renaming or rewriting it changes neither."""
 
     def probe(argument: int, *, positive: bool = False) -> jax.Array:
         values = np.sin(np.arange(1, 7) * (argument + 1.0)).reshape(2, 3).astype(np.float32)
