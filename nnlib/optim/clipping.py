@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 
 
 def clip_by_global_norm(max_norm: ArrayLike) -> "Transformation":
-    """Scale all gradients together so that their joint Euclidean norm is at most `max_norm`."""
+    """Scale all gradients together so that their joint Euclidean norm is at most `max_norm`.
+
+    It takes sparse gradients, which optax's does not. Put it before an optimizer:
+    `optax.chain(nn.optim.clip_by_global_norm(1.0), nn.optim.adam(1e-3))`.
+    """
     import optax
 
     if isinstance(max_norm, int | float) and not max_norm >= 0:

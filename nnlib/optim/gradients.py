@@ -54,7 +54,7 @@ def value_and_grad(
 
         value, backward, *aux = jax.vjp(of_chosen, *chosen, has_aux=has_aux)  # type: ignore[call-overload]
         _check_differentiable(chosen, value)
-        leaves = _run_backward(backward, jnp.ones_like(value), sparse, _summary((value, aux)))
+        leaves = _run_backward(backward, jnp.ones_like(value), sparse, _depending_on((value, aux)))
         gradients = jax.tree.unflatten(jax.tree.structure(chosen), leaves)
         return (value, *aux) if has_aux else value, gradients if several else gradients[0]
 
@@ -80,7 +80,7 @@ def _check_differentiable(arguments: Any, value: Any) -> None:
             )
 
 
-def _summary(results: Any) -> Array:
+def _depending_on(results: Any) -> Array:
     """One number that depends on the loss and on every scalar metric."""
     arrays = [x for x in jax.tree.leaves(results) if isinstance(x, jax.Array) and x.shape == ()]
     numbers = [x for x in arrays if not jnp.issubdtype(x.dtype, jax.dtypes.extended)]
@@ -90,6 +90,7 @@ def _summary(results: Any) -> Array:
 def _run_backward(
     backward: Callable[[Array], Any], seed: Array, sparse: list[bool], forward: Array
 ) -> list[Any]:
+    """Each leaf's gradient: a `Scatter` if it is `sparse` and is made of lookups alone."""
     traced = trace(lambda inputs: backward(inputs["seed"]), {"seed": seed})
     gradients = traced.results
     terms = [_lookups(g) if wanted else None for g, wanted in zip(gradients, sparse, strict=True)]

@@ -27,8 +27,11 @@ def sgd(
 ) -> "Transformation":
     """Gradient descent, with momentum if one is given.
 
-    trace = gradient + momentum * trace
-    update = -learning_rate * trace
+        trace = gradient + momentum * trace
+        update = -learning_rate * trace
+
+    `learning_rate` is a number, or a function of the step count. `nesterov` steps along
+    `gradient + momentum * trace` instead. `trace` is stored in `accumulator_dtype`.
     """
     slots = {"learning_rate": learning_rate, **_momentum_slots(momentum)}
     program = _sgd(momentum is not None, nesterov)
@@ -38,7 +41,7 @@ def sgd(
 @functools.cache
 def _sgd(momentum: bool, nesterov: bool) -> StateProgram:
     def sgd(s: Any) -> None:
-        direction = _accelerate(s, s.gradient, nesterov) if momentum else s.gradient
+        direction = _with_momentum(s, s.gradient, nesterov) if momentum else s.gradient
         s.update = -s.learning_rate * direction
 
     return state_program(sgd)
@@ -50,8 +53,11 @@ def adagrad(
 ) -> "Transformation":
     """Adagrad (Duchi, Hazan and Singer, 2011).
 
-    sum_of_squares += gradient**2
-    update = -learning_rate * gradient / sqrt(sum_of_squares + eps)
+        sum_of_squares += gradient**2
+        update = -learning_rate * gradient / sqrt(sum_of_squares + eps)
+
+    `learning_rate` is a number, or a function of the step count. The sum starts at
+    `initial_accumulator_value`.
     """
     slots = {"learning_rate": learning_rate, "sum_of_squares": initial_accumulator_value}
     return transformation(_adagrad(), {**slots, "eps": eps})
@@ -79,10 +85,15 @@ def rmsprop(
     nesterov: bool = False,
     bias_correction: bool = False,
 ) -> "Transformation":
-    """RMSProp (Tieleman and Hinton, 2012). `centered` divides by the standard deviation.
+    """RMSProp (Tieleman and Hinton, 2012).
 
-    nu = (1 - decay) * gradient**2 + decay * nu
-    update = -learning_rate * gradient / sqrt(nu + eps)
+        nu = (1 - decay) * gradient**2 + decay * nu
+        update = -learning_rate * gradient / sqrt(nu + eps)
+
+    `learning_rate` is a number, or a function of the step count. `nu` starts at `initial_scale`.
+    Without `eps_in_sqrt`, the divisor is `sqrt(nu) + eps`. `centered` subtracts the square of the
+    gradient's running mean from `nu`, and `bias_correction` divides both averages by
+    `1 - decay**t` at step t. `momentum` and `nesterov` act on the update, as in `sgd`.
     """
     _check_decays("rmsprop", may_be_one=not bias_correction, decay=decay)
     slots = {"learning_rate": learning_rate, "nu": initial_scale, "eps": eps}
@@ -90,7 +101,7 @@ def rmsprop(
     if centered:
         slots["mu"] = 0.0
     if bias_correction:
-        slots["correction"] = _correction(decay)
+        slots["correction"] = _bias_correction(decay)
     program = _rmsprop(eps_in_sqrt, centered, momentum is not None, nesterov, bias_correction)
     return transformation(program, slots)
 
@@ -109,7 +120,7 @@ def _rmsprop(
             variance = jnp.maximum(variance - mean * mean, 0)
         scale = jnp.sqrt(variance + s.eps) if eps_in_sqrt else jnp.sqrt(variance) + s.eps
         step = -s.learning_rate * (s.gradient / scale)
-        s.update = _accelerate(s, step, nesterov) if momentum else step
+        s.update = _with_momentum(s, step, nesterov) if momentum else step
 
     return state_program(rmsprop)
 
@@ -127,9 +138,17 @@ def adam(
 ) -> "Transformation":
     """Adam (Kingma and Ba, 2015). At step t, counted from 1:
 
-    mu = (1 - b1) * gradient + b1 * mu
-    nu = (1 - b2) * gradient**2 + b2 * nu
-    update = -learning_rate * (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+        mu = (1 - b1) * gradient + b1 * mu
+        nu = (1 - b2) * gradient**2 + b2 * nu
+        update = -learning_rate * (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+
+    `learning_rate` is a number, or a function of the step count. `mu` is stored in `mu_dtype`, and
+    `nesterov` gives NAdam. Like every optimizer here, it is an `optax.GradientTransformation`.
+
+    >>> optimizer, weights = nn.optim.adam(0.5), jnp.ones(2)
+    >>> updates, state = optimizer.update(jnp.array([3.0, -2.0]), optimizer.init(weights), weights)
+    >>> print(*(f"{weight:.2f}" for weight in nn.apply_updates(weights, updates)))
+    0.50 1.50
     """
     slots = _adam_slots(learning_rate, b1, b2, eps, eps_root, nesterov)
     return transformation(
@@ -152,7 +171,8 @@ def adamw(
 ) -> "Transformation":
     """Adam, less `learning_rate * weight_decay * parameter` (Loshchilov and Hutter, 2019).
 
-    `mask` says which parameters decay: a tree of booleans, or a function that makes one of them.
+    `weight_decay` may be a function of the step count too. `mask` says which parameters decay: a
+    tree of booleans, or a function of the parameters that returns one. By default all do.
     """
     slots = _adam_slots(learning_rate, b1, b2, eps, eps_root, nesterov)
     return transformation(
@@ -190,12 +210,12 @@ def _adam_slots(
     if not isinstance(eps_root, int | float) or eps_root:
         slots["eps_root"] = eps_root  # The compiler cannot drop a fenced addition of zero.
     # 1 - b is a slot of its own because Python works it out in double precision.
-    slots |= {"mu": 0.0, "b1": b1, "weight1": 1 - b1, "correction1": _correction(b1)}
-    slots |= {"nu": 0.0, "b2": b2, "weight2": 1 - b2, "correction2": _correction(b2)}
-    return slots | ({"next_correction1": _correction(b1, ahead=1)} if nesterov else {})
+    slots |= {"mu": 0.0, "b1": b1, "weight1": 1 - b1, "correction1": _bias_correction(b1)}
+    slots |= {"nu": 0.0, "b2": b2, "weight2": 1 - b2, "correction2": _bias_correction(b2)}
+    return slots | ({"next_correction1": _bias_correction(b1, ahead=1)} if nesterov else {})
 
 
-def _accelerate(s: Any, step: Array, nesterov: bool) -> Array:
+def _with_momentum(s: Any, step: Array, nesterov: bool) -> Array:
     s.trace = step + s.momentum * s.trace
     return step + s.momentum * s.trace if nesterov else s.trace
 
@@ -204,7 +224,7 @@ def _momentum_slots(momentum: ArrayLike | None) -> dict[str, Setting]:
     return {} if momentum is None else {"momentum": momentum, "trace": 0.0}
 
 
-def _correction(decay: Any, ahead: int = 0) -> Setting:
+def _bias_correction(decay: Any, ahead: int = 0) -> Setting:
     """One over the total weight that an average, begun at zero, has given to the gradients so far.
 
     Dividing each element by that weight instead would make Adam half as slow again.

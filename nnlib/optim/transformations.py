@@ -55,7 +55,11 @@ def transformation(
     storage: Mapping[str, DTypeLike | None] | None = None,
     masks: Mapping[str, Any] | None = None,
 ) -> "Transformation":
-    """`from_program`, with a dtype to store a slot in, and a mask outside which a setting is 0."""
+    """`from_program`, with more for the built-in optimizers.
+
+    `storage` gives the dtype in which a carried slot is kept. `masks` says for a setting which
+    parameters get it; the others get 0.
+    """
     carried = _carried_slots(program, slots)
     settings = {name: value for name, value in slots.items() if name not in carried}
     reads_parameter = "parameter" in program.equations(jnp.float32, slots, SUPPLIED).reads
@@ -75,6 +79,7 @@ def transformation(
         gradients, structure = jax.tree.flatten(updates, is_leaf=lambda x: x is None)
         per_leaf = structure.flatten_up_to  # type: ignore[attr-defined]
         now = {name: _scalar(program, name, value, state.count) for name, value in settings.items()}
+        # For each slot, its value at each leaf.
         columns = {name: [value] * len(gradients) for name, value in now.items()}
         for name, mask in (masks or {}).items():
             chosen = per_leaf(spread_mask(mask, params))
@@ -86,7 +91,9 @@ def transformation(
         merged = [g.merged() if isinstance(g, Scatter) else dense(g) for g in gradients]
         leaves = [{name: column[i] for name, column in columns.items()} for i in range(len(merged))]
         for leaf, gradient in zip(leaves, merged, strict=True):
-            _check_leaf(program, gradient, [leaf.get(name) for name in (*carried, "parameter")])
+            _check_gradient_shape(
+                program, gradient, [leaf.get(name) for name in (*carried, "parameter")]
+            )
         parts = [(g.indices, g.rows) if isinstance(g, Scatter) else (None, g) for g in merged]
         count, steps, written = _step(program, state.count, parts, leaves)
 
@@ -108,6 +115,7 @@ def for_optax(init: Any, update: Any) -> "Transformation":
 
 
 def _carried_slots(program: StateProgram, slots: Mapping[str, Setting]) -> list[str]:
+    """Check the slots, and return those that the program writes, which last between steps."""
     if not isinstance(program, StateProgram):
         raise TypeError(f"from_program needs a function under @state_program, but got {program!r}.")
     writes = program.equations(jnp.float32, slots, SUPPLIED).writes
@@ -142,12 +150,12 @@ def spread_mask(mask: Any, params: PyTree) -> PyTree:
     return jax.tree.broadcast(mask(params) if is_function else mask, params)
 
 
-def _check_leaf(program: StateProgram, gradient: Any, companions: list[Any]) -> None:
-    for companion in companions if gradient is not None else ():
-        if companion is not None and jnp.shape(companion) != getattr(gradient, "shape", ()):
+def _check_gradient_shape(program: StateProgram, gradient: Any, arrays: list[Any]) -> None:
+    for array in arrays if gradient is not None else ():
+        if array is not None and jnp.shape(array) != getattr(gradient, "shape", ()):
             raise ValueError(
                 f"{program.name} needs a gradient of its parameter's shape "
-                f"{jnp.shape(companion)}, but got {getattr(gradient, 'shape', ())}."
+                f"{jnp.shape(array)}, but got {getattr(gradient, 'shape', ())}."
             )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from cells.precision import numpy_promotion
-from nnlib.pointwise.expressions import Apply, Expr, Input, evaluate, in_order, trace
+from nnlib.pointwise.expressions import Apply, Expr, Input, evaluate, topological_order, trace
 from nnlib.pointwise.rewrites import KEEPING_BITS, rewrite
 from nnlib.pointwise.rounding import apply_rounded, seal
 
@@ -50,7 +50,9 @@ class Equations:
 
     def _check_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         for slot, value in self.assignments:
-            sources = {n.name: shapes[n.name] for n in in_order(value) if isinstance(n, Input)}
+            sources = {
+                n.name: shapes[n.name] for n in topological_order(value) if isinstance(n, Input)
+            }
             own = [shapes[slot]] if slot in shapes else []
             try:
                 fits = own in ([], [jnp.broadcast_shapes(*own, *sources.values())])
@@ -104,7 +106,7 @@ def trace_equations(
         ) from error
 
     values = rewrite(traced.results, KEEPING_BITS)
-    for node in in_order(*values):
+    for node in topological_order(*values):
         if isinstance(node, Apply) and (node.type is None or node.type.shape != ()):
             raise ValueError(f"{name} must work entry by entry, but uses {node.op!r}.")
     assignments = (Assignment(slot, value) for (slot, _), value in zip(writes, values, strict=True))

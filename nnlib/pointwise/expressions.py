@@ -87,7 +87,7 @@ def scalar_type(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((), whole.dtype, weak_type=whole.weak_type)
 
 
-def in_order(*roots: Expr) -> list[Expr]:
+def topological_order(*roots: Expr) -> list[Expr]:
     """Every node that the roots depend on, once, after its operands."""
     done: dict[Expr, None] = {}
     stack = list(reversed(roots))
@@ -107,7 +107,7 @@ def evaluate(
 ) -> list[Any]:
     """The roots' values. Each operation that they need runs once, as `apply(node, *values)`."""
     values: dict[Expr, Any] = {}
-    for node in in_order(*roots):
+    for node in topological_order(*roots):
         match node:
             case Input(name):
                 values[node] = inputs[name]

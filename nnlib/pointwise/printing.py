@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnlib.pointwise.equations import Equations
-from nnlib.pointwise.expressions import Apply, Constant, Expr, Input, in_order
+from nnlib.pointwise.expressions import Apply, Constant, Expr, Input, topological_order
 
 COMPARISON, SUM, PRODUCT, SIGN, ATOM = range(5)
 INFIX = {
@@ -36,7 +36,9 @@ class Text(NamedTuple):
 def listing(equations: Equations) -> list[str]:
     """A typed line for each assignment, and for each value that is shared or outlives its slot."""
     roots = [value for _, value in equations.assignments]
-    uses = Counter([*roots, *(operand for node in in_order(*roots) for operand in node.operands)])
+    uses = Counter(
+        [*roots, *(operand for node in topological_order(*roots) for operand in node.operands)]
+    )
     temporaries = (f"_{number}" for number in itertools.count())
     texts: dict[Expr, Text] = {n: Text(n.name) for n in uses if isinstance(n, Input)}
     lines = []
@@ -48,7 +50,7 @@ def listing(equations: Equations) -> list[str]:
         return Text(name)
 
     for slot, root in equations.assignments:
-        for node in in_order(root):
+        for node in topological_order(root):
             if node not in texts:
                 texts[node] = _describe(node, [texts[x] for x in node.operands], equations.dtype)
                 uses.subtract(node.operands)

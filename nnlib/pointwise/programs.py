@@ -36,7 +36,10 @@ class StateProgram:
         return _run(self.equations(dtype, slots), slots)
 
     def compile(self, dtype: DTypeLike, /, **positions: int) -> "CompiledProgram":
-        """A function of a state, a sequence that holds each slot at the position given here."""
+        """The program in `dtype`, as a function of a sequence that has each slot at its position.
+
+        That function returns the sequence as a tuple, with the written slots replaced.
+        """
         equations = self.equations(dtype, positions)
         for slot in equations.writes:
             if slot not in positions:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from nnlib.pointwise.expressions import Apply, Expr, in_order
+from nnlib.pointwise.expressions import Apply, Expr, topological_order
 
 Rule = Callable[[Expr], Expr | None]
 
@@ -31,7 +31,7 @@ KEEPING_VALUES = (*KEEPING_BITS, swap_difference)
 def rewrite(roots: Sequence[Expr], rules: Sequence[Rule]) -> list[Expr]:
     """Apply the rules from the inputs upwards. What the roots share stays shared."""
     rewritten: dict[Expr, Expr] = {}
-    for node in in_order(*roots):
+    for node in topological_order(*roots):
         new = node
         if isinstance(node, Apply):
             new = replace(node, operands=tuple(rewritten[operand] for operand in node.operands))

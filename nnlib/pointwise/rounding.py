@@ -41,12 +41,12 @@ def seal(x: Array, zero: Array) -> Array:
     JAX 0.10 recomputes a value that ends in a fence in each of its readers, and for that copies
     donated state. It does not if the value ends in a product of two arrays, here with ones.
     """
-    return fence(x, zero) * _vary(jnp.ones_like(x), _bits(x), zero)
+    return fence(x, zero) * _with_dependency(jnp.ones_like(x), _bits(x), zero)
 
 
 def after(x: Array, earlier: Array) -> Array:
     """`x`, which XLA cannot compute until it has the scalar `earlier`."""
-    return _vary(x, _bits(earlier), opaque_zero())
+    return _with_dependency(x, _bits(earlier), opaque_zero())
 
 
 def apply_rounded(dtype: DTypeLike, zero: Array, node: Apply, *values: Any) -> Array:
@@ -91,8 +91,8 @@ def _bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
-def _vary(x: Array, word: Array, zero: Array) -> Array:
-    """`x`, seeming to depend on `word`."""
+def _with_dependency(x: Array, word: Array, zero: Array) -> Array:
+    """`x`, though the compiler must assume that `word` changes it."""
     return fence(x, word & zero.astype(word.dtype))
 
 
@@ -101,7 +101,7 @@ def _divide(a: Array, b: Array, zero: Array) -> Array:
     # numerator, which covers vmap, and with the position, which covers a broadcast numerator.
     a, b = jnp.broadcast_arrays(a, b)
     word = _bits(a)
-    return a / _vary(b, word ^ lax.iota(word.dtype, a.size).reshape(a.shape), zero)
+    return a / _with_dependency(b, word ^ lax.iota(word.dtype, a.size).reshape(a.shape), zero)
 
 
 def _sqrt(x: Array, zero: Array) -> Array:

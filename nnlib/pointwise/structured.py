@@ -13,7 +13,14 @@ from jaxtyping import Array
 
 from cells.checks import is_integer
 from nnlib.ops.checks import as_tuple, is_size
-from nnlib.pointwise.expressions import Expr, Input, evaluate_entries, in_order, scalar_type, trace
+from nnlib.pointwise.expressions import (
+    Expr,
+    Input,
+    evaluate_entries,
+    scalar_type,
+    topological_order,
+    trace,
+)
 from nnlib.pointwise.rewrites import KEEPING_VALUES, rewrite
 
 
@@ -169,13 +176,15 @@ def elementwise(f: Callable[..., Any], *inputs: Any) -> Any:
     except ValueError:
         raise ValueError(f"elementwise needs shapes that broadcast, but got {shapes}.") from None
     expr = _express(f, named)
-    used = {node.name: named[node.name] for node in in_order(expr) if isinstance(node, Input)}
+    used = {
+        node.name: named[node.name] for node in topological_order(expr) if isinstance(node, Input)
+    }
     fills = {name: _stored(x) for name, x in used.items() if _is_uniform(x)}
     varying = {name: x for name, x in used.items() if name not in fills}
 
     if not varying and (not used or shape or any(isinstance(x, Fill) for x in used.values())):
         return Fill(_evaluate_now(expr, fills), shape)
-    if _line_up(list(varying.values()), shape) and _keeps_zero(expr, varying, fills):
+    if _share_places(list(varying.values()), shape) and _keeps_zero(expr, varying, fills):
         values = {name: x._values() for name, x in varying.items()}
         return next(iter(varying.values()))._with_values(evaluate_entries(expr, fills | values))
     return jnp.broadcast_to(evaluate_entries(expr, fills | dense(varying)), shape)
@@ -189,7 +198,7 @@ def _express(f: Callable[..., Any], inputs: Mapping[str, Any]) -> Expr:
     return rewrite(traced.results, KEEPING_VALUES)[0]
 
 
-def _line_up(tensors: Sequence[Any], shape: tuple[int, ...]) -> bool:
+def _share_places(tensors: Sequence[Any], shape: tuple[int, ...]) -> bool:
     """Whether all have `shape`, and are known at trace time to be zero outside the same places."""
     return bool(tensors) and all(
         isinstance(x, Sparse) and x.shape == shape and x._has_places_of(tensors[0]) for x in tensors
