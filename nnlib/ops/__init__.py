@@ -2,6 +2,8 @@
 
 # ruff: noqa: F405
 
+from nnlib.ops.activations import *
+from nnlib.ops.combining import *
 from nnlib.ops.convolution import *
 from nnlib.ops.elementwise import *
 from nnlib.ops.inputs import *
@@ -21,8 +23,11 @@ __all__ = [
     "dropout_dim", "dropout_batch", "block_dropout",
     # elementwise
     "negate", "add", "subtract", "cmult", "cdiv", "scale", "pow", "min", "max", "square", "cube",
-    "sqrt", "exp", "log", "tanh", "erf", "abs", "lgamma", "logistic", "rectify", "elu", "selu",
-    "silu", "softsign", "esum", "average", "emax", "logsumexp",
+    "sqrt", "exp", "log", "tanh", "erf", "abs", "lgamma",
+    # activations
+    "logistic", "rectify", "elu", "selu", "silu", "softsign",
+    # combining
+    "esum", "average", "emax", "logsumexp",
     # linalg
     "matmul", "affine_transform", "colwise_add", "dot_product", "trace_of_product", "inverse",
     "logdet", "contract3d_1d", "contract3d_1d_1d", "circ_conv", "circ_corr",

@@ -71,6 +71,9 @@ def maxpooling2d(
 ) -> Float[Array, "*batch Hout Wout C"]:
     """Each window's maximum. Padding never wins, and a tie sends the gradient to the first entry.
 
+    `ksize` and `stride` are pairs (height, width). Unless `is_valid`, each axis is padded to give
+    `⌈H/s⌉` outputs.
+
     >>> print(nn.maxpooling2d(jnp.arange(8.0).reshape(2, 4, 1), (2, 2), (2, 2)).ravel())
     [5. 7.]
     """

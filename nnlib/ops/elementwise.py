@@ -1,7 +1,6 @@
-"""Elementwise operators. Arguments broadcast as in NumPy."""
+"""Elementwise arithmetic and special functions. Arguments broadcast as in NumPy."""
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from jaxtyping import Array, Float, Num
 
 from cells.precision import numpy_promotion
 from nnlib.ops.dispatch import operator
-from nnlib.ops.numerics import larger, log_sum_exp, magnitude, positive_part
+from nnlib.ops.numerics import larger, magnitude
 
 Floats = Float[Array, "*#batch"]
 Numbers = Num[Array, "*#batch"]
@@ -227,122 +226,3 @@ def lgamma(x: Floats) -> Floats:
     1.7918
     """
     return lax.lgamma(x)
-
-
-@operator()
-def logistic(x: Floats) -> Floats:
-    """`1/(1 + e^−x)`.
-
-    >>> print(nn.logistic(0.0))
-    0.5
-    """
-    return jax.nn.sigmoid(x)
-
-
-@operator()
-def rectify(x: Numbers) -> Numbers:
-    """`max(x, 0)`, with slope 0 at 0. NaN stays NaN.
-
-    >>> print(nn.rectify(jnp.array([-1.0, 2.0])))
-    [0. 2.]
-    """
-    return positive_part(x)
-
-
-@operator()
-def elu(x: Floats, alpha: Floats | float = 1.0) -> Floats:
-    """`x` if `x > 0`, else `alpha·(e^x − 1)`. The slope at 0 is `alpha`.
-
-    >>> print(f"{nn.elu(-1.0, alpha=2.0):.4f}")
-    -1.2642
-    """
-    return jax.nn.elu(x, alpha)
-
-
-@operator()
-def selu(x: Floats) -> Floats:
-    """`1.0507009873554805·elu(x, 1.6732632423543772)`.
-
-    >>> print(f"{nn.selu(1.0):.4f}")
-    1.0507
-    """
-    return jax.nn.selu(x)
-
-
-@operator()
-def silu(x: Floats, beta: Floats | float = 1.0) -> Floats:
-    """`x·logistic(beta·x)`.
-
-    >>> print(f"{nn.silu(1.0, beta=2.0):.4f}")
-    0.8808
-    """
-    return x * jax.nn.sigmoid(beta * x)
-
-
-@operator()
-def softsign(x: Floats) -> Floats:
-    """`x/(1 + |x|)`.
-
-    >>> print(nn.softsign(-3.0))
-    -0.75
-    """
-    return jax.nn.soft_sign(x)
-
-
-@operator()
-def esum(xs: Sequence[Numbers]) -> Numbers:
-    """The sum of the arrays.
-
-    >>> print(nn.esum([jnp.array([1.0, 2.0]), 10.0]))
-    [11. 12.]
-    """
-    return functools.reduce(jnp.add, xs)
-
-
-@operator()
-def average(xs: Sequence[Floats]) -> Floats:
-    """The mean of the arrays.
-
-    >>> print(nn.average([jnp.array([1.0, 3.0]), 5.0]))
-    [3. 4.]
-    """
-    return functools.reduce(jnp.add, xs) / len(xs)
-
-
-@operator()
-def emax(xs: Sequence[Numbers]) -> Numbers:
-    """The maximum of the arrays. A tie sends the whole gradient to the first.
-
-    >>> print(*jax.grad(nn.emax)([1.0, 3.0, 3.0]))
-    0.0 1.0 0.0
-    """
-    return functools.reduce(lambda best, x: larger(x, best), xs)
-
-
-@operator()
-def logsumexp(xs: Sequence[Floats]) -> Floats:
-    """`ln Σ e^xs[i]`. Where all are −inf it is −inf, with gradient 0.
-
-    >>> print(f"{nn.logsumexp([0.0, 0.0, -jnp.inf]):.4f}")
-    0.6931
-    """
-    return _logsumexp(xs)
-
-
-def _logsumexp_parts(xs: Sequence[Array]) -> tuple[Array, Callable[[Array], Array]]:
-    top = functools.reduce(jnp.maximum, xs)
-    return log_sum_exp(top, lambda by: functools.reduce(jnp.add, [jnp.exp(x - by) for x in xs]))
-
-
-@jax.custom_jvp
-def _logsumexp(xs: Sequence[Array]) -> Array:
-    return _logsumexp_parts(xs)[0]
-
-
-@_logsumexp.defjvp
-@numpy_promotion()
-def _logsumexp_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # Recomputing each exponential is cheaper than storing it.
-    (xs,), (dxs,) = primals, tangents
-    value, slope = _logsumexp_parts(xs)
-    return value, functools.reduce(jnp.add, [slope(x) * dx for x, dx in zip(xs, dxs, strict=True)])

@@ -39,15 +39,18 @@ def take(x: Array, index: Any, axis: int) -> Array:
     return jnp.take(_gatherable(x, axis), index, axis, mode="fill")
 
 
-def beside(x: Array, value: Any, axis: int, name: str) -> Array:
-    """Give `value`, which broadcasts against `x` without the negative `axis`, that axis too."""
+def align_with(x: Array, value: Any, axis: int, name: str) -> Array:
+    """`value` with `axis` inserted at size 1. It must broadcast against the other axes of `x`.
+
+    `axis` is counted from the end.
+    """
     others = x.shape[:axis] + x.shape[axis:][1:]
     check_broadcast(f"{name} and the other axes of x {x.shape}", np.shape(value), others)
     return jnp.expand_dims(with_rank(jnp.asarray(value), len(others)), axis)
 
 
-def take_beside(x: Array, index: Array, axis: int) -> Array:
-    """The entries at an `index` that `beside` has shaped. `axis` stays, with size 1."""
+def take_aligned(x: Array, index: Array, axis: int) -> Array:
+    """The entries at an `index` that `align_with` has shaped. `axis` stays, with size 1."""
     index = bounded(index, x.shape[axis])
     return jnp.take_along_axis(
         with_rank(_gatherable(x, axis), index.ndim), index, axis, mode="fill"

@@ -56,7 +56,8 @@ def sparse_input(
 ) -> Float[Array, "..."]:
     """`default` everywhere but flat position `ids[i]`, which holds `values[i]`.
 
-    `order="F"` numbers positions column-major. One bad id in a JAX array makes everything NaN.
+    `ids` must be distinct. `order="F"` numbers positions column-major. An id out of range in a JAX
+    array makes everything NaN.
 
     >>> print(nn.sparse_input((1, 4), [2, 0], [5.0, 7.0]))
     [[7. 0. 5. 0.]]
@@ -64,12 +65,9 @@ def sparse_input(
     shape = checks.check_sizes("shape", shape)
     size = math.prod(shape)
     at = bounded(ids, size)
-    sound = jnp.all(at < size)
-    background = jnp.full(size, jnp.where(sound, default, jnp.nan), values.dtype)
-    flat = background.at[at].set(
-        jnp.where(sound, values, jnp.nan),
-        mode="drop",
-    )
+    in_range = jnp.all(at < size)
+    background = jnp.full(size, jnp.where(in_range, default, jnp.nan), values.dtype)
+    flat = background.at[at].set(jnp.where(in_range, values, jnp.nan), mode="drop")
     return reshaped(flat, shape, order)
 
 

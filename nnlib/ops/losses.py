@@ -12,8 +12,8 @@ from cells.checks import Unmet
 from cells.precision import numpy_promotion
 from nnlib.ops import checks, simplex
 from nnlib.ops.dispatch import operator
-from nnlib.ops.indexing import Index, Set, as_mask, beside, bounded, positions, take_beside
-from nnlib.ops.numerics import magnitude, peak, positive_part, widen, with_gradient
+from nnlib.ops.indexing import Index, Set, align_with, as_mask, bounded, positions, take_aligned
+from nnlib.ops.numerics import magnitude, max_for_shift, positive_part, widen, with_gradient
 
 Vector = Float[Array, "*#batch n"]
 Scalar = Float[Array, "*#batch"]
@@ -115,7 +115,7 @@ def pickneglogsoftmax(x: Vector, index: Label) -> Scalar:
     0.6931
     """
     _check_labels(x, index)
-    label = bounded(beside(x, index, -1, "index"), x.shape[-1])
+    label = bounded(align_with(x, index, -1, "index"), x.shape[-1])
     loss = _cross_entropy(x, label)
     return jnp.where(label[..., 0] < x.shape[-1], loss, jnp.nan).astype(x.dtype)
 
@@ -131,10 +131,10 @@ def _check_labels(x: Array, index: Any) -> None:
 
 
 def _cross_entropy_parts(x: Array, label: Array) -> tuple[Array, Array, Array]:
-    top = widen(peak(x)[..., 0])
+    top = widen(max_for_shift(x)[..., 0])
     weights = jnp.exp(x - top[..., None])
     total = jnp.sum(weights, -1)
-    return jnp.log(total) - (take_beside(x, label, -1)[..., 0] - top), weights, total
+    return jnp.log(total) - (take_aligned(x, label, -1)[..., 0] - top), weights, total
 
 
 @jax.custom_jvp
@@ -155,9 +155,9 @@ def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def _hinge(x: Array, index: Any, axis: int, m: Any) -> Array:
     axis = checks.check_axis(axis, x.shape)
     checks.check_broadcast("index and m", jnp.shape(index), jnp.shape(m))
-    label, margin = beside(x, index, axis, "index"), beside(x, m, axis, "m")
+    label, margin = align_with(x, index, axis, "index"), align_with(x, m, axis, "m")
     label = bounded(label, x.shape[axis])
-    terms = positive_part(x - take_beside(x, label, axis) + margin)
+    terms = positive_part(x - take_aligned(x, label, axis) + margin)
     total = jnp.sum(jnp.where(positions(x, axis) == label, 0, terms), axis)
     return jnp.where(label.squeeze(axis) < x.shape[axis], total, jnp.nan)
 
@@ -189,21 +189,21 @@ def hinge_dim(
 def sparsemax_loss(x: Vector, target_support: Set) -> Scalar:
     """`Σ (p − q)·x + (Σ q² − Σ p²)/2`, for `p = sparsemax(x)` and `q` uniform on the target set.
 
-    The gradient is `p − q`.
+    That set is integers `[..., k]`, or a boolean mask `[..., n]`. The gradient is `p − q`.
 
     >>> print(nn.sparsemax_loss(jnp.array([1.0, 1.0, -5.0]), [0]))
     0.25
     """
-    inside, sound = as_mask("target_support", target_support, x.shape[-1])
+    inside, in_range = as_mask("target_support", target_support, x.shape[-1])
     size = jnp.sum(inside, -1, x.dtype, keepdims=True)
     loss = _sparsemax_loss(x, jnp.where(inside, 1 / size, 0))
-    return jnp.where((sound & (size > 0))[..., 0], loss, jnp.nan)
+    return jnp.where((in_range & (size > 0))[..., 0], loss, jnp.nan)
 
 
 def _sparsemax_loss_parts(x: Array, q: Array) -> tuple[Array, Array]:
     p = simplex.project(x)
     # Both distributions sum to 1, so the shift is free. A masked entry of neither adds nothing.
-    shifted = jnp.where(p == q, 0, x - peak(x))
+    shifted = jnp.where(p == q, 0, x - max_for_shift(x))
     return jnp.sum((p - q) * (shifted - (p + q) / 2), -1), p - q
 
 

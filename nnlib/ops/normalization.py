@@ -29,14 +29,16 @@ def softmax(x: Float[Array, "..."], axis: int = -1) -> Float[Array, "..."]:
 def log_softmax(x: Vector, restrict: Set | None = None) -> Vector:
     """`x − ln Σ e^x`. With the set `restrict`, the sum runs over it and other entries are −inf.
 
+    A set is integers `[..., k]`, where a repeat counts once, or a boolean mask `[..., n]`.
+
     >>> print(nn.log_softmax(jnp.array([1.0, 2.0, 3.0]), restrict=[1]))
     [-inf   0. -inf]
     """
     if restrict is None:
         return jax.nn.log_softmax(x) if x.size else x
-    inside, sound = as_mask("restrict", restrict, x.shape[-1])
+    inside, in_range = as_mask("restrict", restrict, x.shape[-1])
     result = jnp.where(inside, jax.nn.log_softmax(jnp.where(inside, x, -jnp.inf)), -jnp.inf)
-    return jnp.where(sound, result, jnp.nan)
+    return jnp.where(in_range, result, jnp.nan)
 
 
 @operator()

@@ -61,8 +61,8 @@ def keeping_nan(extreme: Array, x: Array, add_up: Callable[[Array], Array]) -> A
     return jnp.where(lost, jnp.nan, extreme)
 
 
-def peak(x: Array, axis: int = -1) -> Array:
-    """The maximum along `axis`, which stays, as a constant to shift scores by."""
+def max_for_shift(x: Array, axis: int = -1) -> Array:
+    """The maximum along `axis`, which stays. It has no gradient, since a shift cancels."""
     return jnp.max(lax.stop_gradient(x), axis, keepdims=True, initial=-jnp.inf)
 
 

@@ -14,7 +14,7 @@ from cells.precision import numpy_promotion
 from nnlib.ops.checks import check_axes, check_axis
 from nnlib.ops.dispatch import operator
 from nnlib.ops.indexing import positions
-from nnlib.ops.numerics import deviation, keeping_nan, log_sum_exp, peak
+from nnlib.ops.numerics import deviation, keeping_nan, log_sum_exp, max_for_shift
 
 Axes = int | Sequence[int]
 Floats = Float[Array, "..."]
@@ -231,7 +231,7 @@ def logsumexp_dim(x: Floats, axis: int = -1) -> Floats:
     >>> print(f"{nn.logsumexp_dim(jnp.array([1000.0, 1000.0])):.2f}")
     1000.69
     """
-    top = peak(x, check_axis(axis, x.shape))
+    top = max_for_shift(x, check_axis(axis, x.shape))
     value, _ = log_sum_exp(top, lambda by: jnp.sum(jnp.exp(x - by), axis, keepdims=True))
     return value.squeeze(axis)
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Integer, Shaped
 from cells.checks import Unmet, check_count
 from nnlib.ops import checks
 from nnlib.ops.dispatch import operator
-from nnlib.ops.indexing import Index, Indices, beside, take, take_beside, with_rank
+from nnlib.ops.indexing import Index, Indices, align_with, take, take_aligned, with_rank
 
 Tensor = Shaped[Array, "..."]
 
@@ -23,7 +23,7 @@ def pick(x: Tensor, index: Index, axis: int = -1) -> Tensor:
     [2. 3.]
     """
     axis = checks.check_axis(axis, x.shape)
-    return take_beside(x, beside(x, index, axis, "index"), axis).squeeze(axis)
+    return take_aligned(x, align_with(x, index, axis, "index"), axis).squeeze(axis)
 
 
 @operator("as given")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from nnlib.ops.numerics import peak, positive_part
+from nnlib.ops.numerics import max_for_shift, positive_part
 
 
 def _fixed_point(step: Callable[[Any], Any], start: Any) -> Any:
@@ -37,7 +37,7 @@ def project(x: Array) -> Array:
     The sum is convex and piecewise linear in `τ`, so Newton's method from below (Michelot's
     algorithm) only ever drops entries, and stops at the exact root.
     """
-    top = peak(x)
+    top = max_for_shift(x)
     shifted = x - top
 
     def raise_threshold(threshold: Array) -> Array:
@@ -63,7 +63,7 @@ def share(x: Array, u: Array, capped: Array) -> Array:
     free = ~capped & (x != -jnp.inf)
     left = 1 - _total(u, capped)
     left -= lax.stop_gradient(jnp.minimum(left, 0))  # Negative only by rounding.
-    weights = jnp.exp(jnp.where(free, x - peak(jnp.where(free, x, -jnp.inf)), -jnp.inf))
+    weights = jnp.exp(jnp.where(free, x - max_for_shift(jnp.where(free, x, -jnp.inf)), -jnp.inf))
     total = jnp.sum(weights, -1, keepdims=True)
     return jnp.where(capped, u, weights * (left / jnp.where(total == 0, 1, total)))
 
@@ -84,9 +84,9 @@ def find_capped(x: Array, u: Array) -> Array:
 
     # At `low` no entry exceeds 1/n, and at `high` every entry has reached its bound.
     low = jnp.nextafter(
-        -peak(x) - jnp.log(jnp.maximum(jnp.asarray(x.shape[-1], x.dtype), 1)), -jnp.inf
+        -max_for_shift(x) - jnp.log(jnp.maximum(jnp.asarray(x.shape[-1], x.dtype), 1)), -jnp.inf
     )
-    high = peak(jnp.where(live, jnp.log(jnp.minimum(u, 1)) - x, -jnp.inf))
+    high = max_for_shift(jnp.where(live, jnp.log(jnp.minimum(u, 1)) - x, -jnp.inf))
     low, _ = _fixed_point(halve, (jnp.nan_to_num(low), jnp.nan_to_num(high)))
     surely = live & ((u == 0) | (jnp.exp(x + low) > u))
     return _fixed_point(lambda capped: capped | (share(x, u, capped) > u), surely)
