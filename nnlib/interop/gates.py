@@ -8,22 +8,22 @@ import numpy as np
 from jaxtyping import Array
 
 from cells import RecurrentWeights
-from cells.checks import Unmet, describe
+from cells.checks import Unmet
 from cells.quantized import Quantized
 from nnlib.layers.recurrent import GRU, LSTM, RNN
 
-Portable = LSTM | GRU | RNN
-Orders = dict[str, str]
+StandardLayer = LSTM | GRU | RNN
+Orders = dict[str, str]  # For each kind of layer, its gates in order, a letter each.
 
 OURS = {"LSTM": "figo", "peephole": "fio", "GRU": "rzn", "RNN": "h"}
 TORCH = {"LSTM": "ifgo", "GRU": "rzn", "RNN": "h"}
 KERAS = {"LSTM": "ifgo", "GRU": "zrn", "RNN": "h"}
 ONNX = {"LSTM": "iofg", "peephole": "iof", "GRU": "zrn", "RNN": "h"}
 
-LAYERS: dict[str, type[Portable]] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
+LAYERS: dict[str, type[StandardLayer]] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
 
 
-class Foreign(NamedTuple):
+class ForeignWeights(NamedTuple):
     """One direction of one layer, with another library's gate order along the last axes."""
 
     input: np.ndarray
@@ -34,13 +34,15 @@ class Foreign(NamedTuple):
     scales: Sequence[np.ndarray] = ()  # Of the two matrices' columns, if they were quantized.
 
 
-def import_layer(kind: str, orders: Orders, parts: list[Foreign], **settings: Any) -> Portable:
+def import_layer(
+    kind: str, orders: Orders, parts: list[ForeignWeights], **settings: Any
+) -> StandardLayer:
     reset_after = kind == "GRU" and settings.get("reset_after", True)
     weights = tuple(_import(kind, orders, part, reset_after) for part in parts)
     return LAYERS[kind](weights=weights, **settings)
 
 
-def _import(kind: str, orders: Orders, part: Foreign, reset_after: bool) -> RecurrentWeights:
+def _import(kind: str, orders: Orders, part: ForeignWeights, reset_after: bool) -> RecurrentWeights:
     def arrange(array: np.ndarray, name: str = kind) -> np.ndarray:
         return _reorder(array, orders[name], OURS[name])
 
@@ -57,7 +59,7 @@ def _import(kind: str, orders: Orders, part: Foreign, reset_after: bool) -> Recu
     peephole = None if part.peephole is None else arrange(part.peephole, "peephole").reshape(3, -1)
     matrices: list[Any] = [arrange(part.input), arrange(part.recurrent)]
     scales = list(map(arrange, part.scales))
-    w, u = _as_integers(matrices, scales) or map(jnp.asarray, matrices)
+    w, u = _as_quantized(matrices, scales) or map(jnp.asarray, matrices)
     return RecurrentWeights(
         input=w,
         recurrent=u,
@@ -68,8 +70,8 @@ def _import(kind: str, orders: Orders, part: Foreign, reset_after: bool) -> Recu
     )
 
 
-def _as_integers(matrices: list[np.ndarray], scales: list[np.ndarray]) -> list[Any]:
-    """Nothing, unless int8 holds them exactly, which an uneven zero point can prevent."""
+def _as_quantized(matrices: list[np.ndarray], scales: list[np.ndarray]) -> list[Any]:
+    """The matrices in int8, or [] if they have no scales or a zero point puts them out of range."""
     integers = [np.rint(matrix / scale) for matrix, scale in zip(matrices, scales, strict=False)]
     if not all((each == each.clip(-128, 127)).all() for each in integers):
         return []
@@ -80,8 +82,8 @@ def _as_integers(matrices: list[np.ndarray], scales: list[np.ndarray]) -> list[A
 
 
 def export_layer(
-    layer: Portable, orders: Orders, lacking: Collection[str], advice: str = ""
-) -> tuple[str, list[Foreign]]:
+    layer: StandardLayer, orders: Orders, lacking: Collection[str], advice: str = ""
+) -> tuple[str, list[ForeignWeights]]:
     """The layer's kind and weights, unless it uses a feature that the library is `lacking`."""
     kind = next((name for name, cls in LAYERS.items() if isinstance(layer, cls)), None)
     if kind is None:
@@ -105,7 +107,7 @@ def export_layer(
 
 def export_weights(
     kind: str, orders: Orders, weights: RecurrentWeights, reset_after: bool
-) -> Foreign:
+) -> ForeignWeights:
     def widen(array: Array | np.ndarray) -> np.ndarray:
         return np.array(array, jnp.promote_types(array.dtype, jnp.float32))
 
@@ -124,7 +126,7 @@ def export_weights(
             ]
     hidden = weights.input.shape[1] // len(OURS[kind])
     h_size = hidden if weights.projection is None else weights.projection.shape[1]
-    return Foreign(
+    return ForeignWeights(
         arrange(weights.input),
         _with_zeros_between_heads(arrange(weights.recurrent), hidden, h_size),
         list(map(arrange, biases)),
@@ -154,25 +156,3 @@ def kind_of(name: str, gates: int, hidden: int) -> str:
             return kind
     needed = f"{name} to hold 4 gates (LSTM), 3 (GRU) or 1 (RNN) for each unit"
     raise Unmet(needed, f"one that holds {gates} for {hidden} units")
-
-
-def check_weight(name: str, array: np.ndarray, shape: tuple[int | str, ...]) -> None:
-    """`array` must be floating and of `shape`, in which a word stands for any positive size."""
-    if not jnp.issubdtype(array.dtype, jnp.floating):
-        raise Unmet(f"{name} to be floating", describe(array), TypeError)
-    if array.ndim != len(shape) or not all(
-        size > 0 if isinstance(needed, str) else size == needed
-        for size, needed in zip(array.shape, shape, strict=True)
-    ):
-        raise Unmet(f"{name} of shape [{', '.join(map(str, shape))}]", describe(array))
-
-
-def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise Unmet(f"{name} to be {' or '.join(map(repr, choices))}", repr(value))
-
-
-def check_activation_is_given(kind: str, activation: str | None, choices: Sequence[str]) -> None:
-    """An RNN's activation is too often not the default to be assumed."""
-    if kind == "RNN":
-        check_choice("an RNN's activation, which its weights do not reveal,", activation, choices)

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from cells.activations import ACTIVATIONS, activate
 from cells.checks import Unmet, naming_errors
 from nnlib.interop import gates
-from nnlib.interop.gates import Foreign, Portable, check_choice, check_weight
+from nnlib.interop.checks import check_activation_is_given, check_choice, check_weight
+from nnlib.interop.gates import ForeignWeights, StandardLayer
 from nnlib.interop.keras_files import IN_KERAS, completed_from_file
 
 _CELLS = ("LSTMCell", "GRUCell", "SimpleRNNCell")
@@ -25,17 +26,17 @@ def from_keras(
     activation: str | None = None,
     gate_activation: str | None = None,
     drop_stored_state: bool = False,
-) -> Portable:
+) -> StandardLayer:
     """The equivalent of a Keras layer, or of one layer's `get_weights()`.
 
     A layer's settings are read. For bare weights, `activation` and `gate_activation` say what
     Keras's `activation` and `recurrent_activation` were. Datasets of an HDF5 file default to what
     that file tells. Arrays default to tanh and sigmoid, so for those from before Keras 2.3, say
     `gate_activation="keras2_hard_sigmoid"`. A SimpleRNN's activation has no default. The bias
-    reveals a GRU's `reset_after` and cuDNN's layout.
+    reveals a GRU's `reset_after` and cuDNN's layout. Arrays with no bias get `reset_after=True`.
 
-    A layer here holds no state, so a `stateful` one is refused, unless you will pass each call's
-    state to the next yourself and say `drop_stored_state`.
+    A layer here holds no state, so a `stateful` one is refused. Say `drop_stored_state`, and pass
+    each call's state to the next yourself.
 
     >>> layer = nn.from_keras([np.ones((2, 12)), np.ones((3, 12)), np.ones(12)])
     >>> type(layer).__name__, layer.input_size, layer.hidden_size
@@ -112,7 +113,7 @@ def _split_directions(weights: Sequence[ArrayLike]) -> list[Sequence[ArrayLike]]
     return [weights] if half == 1 else [weights[:half], weights[half:]]
 
 
-def _from_weights(given: list[Sequence[ArrayLike]], settings: dict[str, Any]) -> Portable:
+def _from_weights(given: list[Sequence[ArrayLike]], settings: dict[str, Any]) -> StandardLayer:
     directions = [[np.asarray(array) for array in each] for each in given]
     kernel, recurrent, *bias = directions[0]
     check_weight("kernel", kernel, ("inputs", "gates"))
@@ -122,7 +123,7 @@ def _from_weights(given: list[Sequence[ArrayLike]], settings: dict[str, Any]) ->
     cudnn = kind != "RNN" and bool(bias) and bias[0].shape == (2 * width,)
     if not cudnn:  # Its activations were always the usual ones.
         settings = completed_from_file(given[0][0], kind, bool(bias), settings)
-    gates.check_activation_is_given(kind, settings.get("activation"), _NAMES)
+    check_activation_is_given(kind, settings.get("activation"), _NAMES)
     if kind == "RNN" and "gate_activation" in settings:
         raise Unmet("no gate_activation for a SimpleRNN", repr(settings["gate_activation"]))
     for setting in {"activation", "gate_activation"} & settings.keys():
@@ -138,11 +139,11 @@ def _from_weights(given: list[Sequence[ArrayLike]], settings: dict[str, Any]) ->
         "bias": (2 * width,) if cudnn else (2, width) if reset_after else (width,),
     }
 
-    def read(way: str, arrays: list[np.ndarray]) -> Foreign:
+    def read(way: str, arrays: list[np.ndarray]) -> ForeignWeights:
         for (name, shape), array in zip(shapes.items(), arrays, strict=False):
             check_weight(way + name, array, shape)
         kernel, recurrent = (_from_cudnn(each, units) if cudnn else each for each in arrays[:2])
-        return Foreign(kernel, recurrent, list(np.reshape(arrays[2:], (-1, width))))
+        return ForeignWeights(kernel, recurrent, list(np.reshape(arrays[2:], (-1, width))))
 
     return gates.import_layer(
         kind,

@@ -56,7 +56,9 @@ class Variable(NamedTuple):
         return [self.scope.find(name) for name in self.node.input if name]
 
 
-def in_order(last: Variable, needs: Callable[[Variable], Iterable[Variable]]) -> list[Variable]:
+def topological_order(
+    last: Variable, needs: Callable[[Variable], Iterable[Variable]]
+) -> list[Variable]:
     """`last` and all that it `needs`, each after its own needs. Graphs are too deep to recurse."""
     edges: dict[Variable, list[Variable]] = {}
     pending = [last]
@@ -108,7 +110,7 @@ class Scope:
 
     def constant(self, name: str) -> np.ndarray | None:
         """The value of `name`, or None if it can differ from run to run."""
-        order = in_order(self.find(name), lambda each: each.operands)
+        order = topological_order(self.find(name), lambda each: each.operands)
         if any(map(varies, order)):
             return None
         values: dict[Variable, np.ndarray] = {}

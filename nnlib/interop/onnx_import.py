@@ -7,8 +7,9 @@ import numpy as np
 
 from cells.checks import Unmet, naming_errors
 from nnlib.interop import gates, onnx_activations
+from nnlib.interop.checks import check_choice, check_weight
 from nnlib.interop.extras import import_extra
-from nnlib.interop.gates import Foreign, Portable, check_choice, check_weight
+from nnlib.interop.gates import ForeignWeights, StandardLayer
 from nnlib.interop.onnx_graph import Scope, read_model
 from nnlib.interop.onnx_origins import Origin, origin_of
 
@@ -27,14 +28,15 @@ def from_onnx(
     *,
     drop_stored_state: bool = False,
     drop_stored_lengths: bool = False,
-) -> dict[str, Portable]:
+) -> dict[str, StandardLayer]:
     """A layer for each recurrent node of a `ModelProto`, its bytes or its file, in graph order.
 
     The keys are the nodes' names, or their first outputs' where names are missing or repeated.
+    A layer is time-major where its node is, which is ONNX's default.
 
-    Only weights are imported. So a node is refused if the model stores its lengths, or an initial
-    state other than zero, unless you will pass those to the layer yourself and say to drop them.
-    What depends on the model's inputs only through their shapes is stored.
+    Only weights are imported, so a node is refused if the model stores its lengths, or an initial
+    state other than zero. Say `drop_stored_lengths` or `drop_stored_state`, and pass those to the
+    layer yourself. A value counts as stored if it depends on the inputs only through their shapes.
     """
     model = read_model(model)
     nodes = list(Scope(model.graph, model.opset_import).walk())
@@ -74,7 +76,7 @@ def _refuse_stored(node: "NodeProto", scope: Scope, drop_state: bool, drop_lengt
             )
 
 
-def _read_node(node: "NodeProto", scope: Scope) -> Portable:
+def _read_node(node: "NodeProto", scope: Scope) -> StandardLayer:
     kind, inputs = node.op_type, dict(zip(_INPUTS, node.input, strict=False))
     if is_int8 := (node.domain, kind) == _INT8_LSTM:
         kind = "LSTM"
@@ -110,7 +112,7 @@ def _read_node(node: "NodeProto", scope: Scope) -> Portable:
     width = hidden * len(gates.ONNX[kind])
     arrays = read("W", width, "inputs"), read("R", width, hidden), read("B", 2 * width)
     parts = [
-        Foreign(w.T, r.T, [] if b is None else list(b.reshape(2, width)), peephole)
+        ForeignWeights(w.T, r.T, [] if b is None else list(b.reshape(2, width)), peephole)
         for w, r, b, peephole in zip(*arrays, read("P", 3 * hidden), strict=True)
     ]
     if is_int8:

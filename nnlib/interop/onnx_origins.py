@@ -9,7 +9,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from nnlib.interop.onnx_graph import Scope, Variable, in_order, varies
+from nnlib.interop.onnx_graph import Scope, Variable, topological_order, varies
 
 
 class Origin(IntEnum):
@@ -40,7 +40,7 @@ def origin_of(name: str, scope: Scope) -> Origin:
     if (constant := scope.constant(name)) is not None:
         return _stored(constant.any())
     origins: dict[Variable, Origin] = {}
-    for each in in_order(scope.find(name), _sources):
+    for each in topological_order(scope.find(name), _sources):
         origins[each] = _origin(each, [origins[source] for source in _sources(each)])
     return origins[scope.find(name)]
 

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from cells.checks import Unmet, describe
-from nnlib.interop.gates import check_weight
+from nnlib.interop.checks import check_weight
 
 
-def fold(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+def fold_parametrizations(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
     """`arrays` with the parts of each pruned or normalised weight replaced by that weight.
 
-    >>> fold({"w_g": np.array([[10.0]]), "w_v": np.array([[3.0, 4.0]])}, "")
+    >>> fold_parametrizations({"w_g": np.array([[10.0]]), "w_v": np.array([[3.0, 4.0]])}, "")
     {'w': array([[6., 8.]])}
     """
     for first in arrays:
@@ -22,7 +22,7 @@ def fold(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
                 rest = {key: array for key, array in arrays.items() if key not in (first, second)}
                 weight = combine(prefix + second, arrays[first], arrays[second])
                 # A part may itself be in parts, as when a normalised weight is pruned.
-                return fold(rest | {match[1]: weight}, prefix)
+                return fold_parametrizations(rest | {match[1]: weight}, prefix)
     if unknown := [key for key in arrays if re.search(r"^parametrizations\.|_orig$", key)]:
         raise Unmet(
             "weights that are plain, pruned or under weight_norm",

@@ -9,8 +9,9 @@ import numpy as np
 
 from cells.checks import Unmet, naming_errors
 from nnlib.interop import gates
-from nnlib.interop.gates import Foreign, Portable, check_choice, check_weight
-from nnlib.interop.torch_parametrizations import fold
+from nnlib.interop.checks import check_activation_is_given, check_choice, check_weight
+from nnlib.interop.gates import ForeignWeights, StandardLayer
+from nnlib.interop.torch_parametrizations import fold_parametrizations
 
 if TYPE_CHECKING:
     import torch
@@ -26,7 +27,7 @@ def from_torch(
     *,
     batch_first: bool,
     activation: str | None = None,
-) -> Portable:
+) -> StandardLayer:
     """The layer whose tensors or arrays are under `prefix`, such as "encoder.rnn", in `state_dict`.
 
     `batch_first` is the module's. An RNN also needs `activation`, the module's `nonlinearity`.
@@ -45,14 +46,14 @@ def from_torch(
         raise Unmet("batch_first True or False", repr(batch_first), TypeError)
     if any(str(key).startswith(f"{prefix}.") for key in state_dict):
         prefix += "."
-    tensors = fold(_module_under(prefix, state_dict), prefix)
+    tensors = fold_parametrizations(_module_under(prefix, state_dict), prefix)
     names, suffixes, directions = _read_keys(list(tensors), prefix)
     arrays = {suffix: {name: tensors[name + suffix] for name in names} for suffix in suffixes}
     kind = _check_shapes(arrays, prefix, directions)
-    gates.check_activation_is_given(kind, activation, _ACTIVATIONS[kind])
+    check_activation_is_given(kind, activation, _ACTIVATIONS[kind])
     check_choice(f"the {kind}'s activation", activation or "tanh", _ACTIVATIONS[kind])
     parts = [
-        Foreign(
+        ForeignWeights(
             each["weight_ih"].T,
             each["weight_hh"].T,
             [each[name] for name in names if name.startswith("bias")],
@@ -73,12 +74,13 @@ def from_torch(
 
 @naming_errors
 def to_torch(
-    layer: Portable, prefix: str = "", *, bias: bool | None = None
+    layer: StandardLayer, prefix: str = "", *, bias: bool | None = None
 ) -> dict[str, "torch.Tensor"]:
     """Tensors for `load_state_dict` of a `torch.nn.LSTM`, `GRU` or `RNN` with the same settings.
 
-    `bias` is the module's, and by default the layer's. To drop biases, they must be zero. A layer
-    with `heads` gets a whole recurrent matrix, with zeros between its blocks.
+    `prefix`, such as "encoder.rnn", goes before each key. `bias` says whether the module has
+    biases, and by default follows the layer. To drop biases, they must be zero. A layer with
+    `heads` gets a whole recurrent matrix, with zeros between its blocks.
     """
     lacking = "peephole", "reverse", "reset_after=False", "learn_initial_state"
     kind, parts = gates.export_layer(layer, gates.TORCH, lacking)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, cast
 from jaxtyping import ArrayLike, PyTree
 
 from cells.checks import Unmet, naming_errors
-from nnlib.interop.gates import Portable
+from nnlib.interop.gates import StandardLayer
 from nnlib.interop.onnx_export.function import export_function
-from nnlib.interop.onnx_export.layer import export_layer
+from nnlib.interop.onnx_export.layer import export_layer_alone
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -42,7 +42,7 @@ def to_onnx(
     if not examples:
         if shapes is not None:
             raise Unmet("examples beside shapes", "none")
-        return export_layer(cast(Portable, function), lengths, state)
+        return export_layer_alone(cast(StandardLayer, function), lengths, state)
     if lengths or state:
         raise Unmet("lengths and state to be among the examples", "them as flags beside examples")
     return export_function(function, examples, shapes)

@@ -97,7 +97,7 @@ class Converter:
 
     def _convert(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
         """Constants are computed only where needed, so that a weight is not stored twice."""
-        name, fold = equation.primitive.name, _folder(equation, operands)
+        name, fold = equation.primitive.name, _constant_folder(equation, operands)
         types = list(map(type_of, equation.outvars))
         self.computed_dtypes.update(each.dtype for each in types)
         try:
@@ -106,7 +106,7 @@ class Converter:
             results = self.rules[name](self, equation, operands)
         except Unsupported as unsupported:
             if fold is None:
-                raise _refusal(equation, unsupported) from None
+                raise _unsupported_error(equation, unsupported) from None
             return list(map(self.constant, fold()))
         return [
             Value(result.name, type, result.constant or fold and _item(fold, index))
@@ -114,7 +114,9 @@ class Converter:
         ]
 
 
-def _folder(equation: JaxprEqn, operands: list[Value]) -> Callable[[], list[ArrayLike]] | None:
+def _constant_folder(
+    equation: JaxprEqn, operands: list[Value]
+) -> Callable[[], list[ArrayLike]] | None:
     """What computes the equation's results, if they are the same in every run."""
     getters = [each.constant for each in operands if each.constant]
     if len(getters) < len(operands) or equation.effects or _is_symbolic(equation):
@@ -140,7 +142,7 @@ def _item(fold: Callable[[], list[ArrayLike]], index: int) -> Callable[[], Array
     return lambda: fold()[index]
 
 
-def _refusal(equation: JaxprEqn, unsupported: Unsupported) -> Unmet:
+def _unsupported_error(equation: JaxprEqn, unsupported: Unsupported) -> Unmet:
     name = equation.primitive.name
     got = " ".join([f"JAX's {name!r}", *unsupported.args])
     if place := source_info_util.summarize(equation.source_info):

@@ -7,7 +7,7 @@ import numpy as np
 
 from nnlib.interop import gates
 from nnlib.interop.onnx_export.graph import Graph
-from nnlib.interop.onnx_export.recurrent_node import form_of, store_weights
+from nnlib.interop.onnx_export.recurrent_node import as_onnx_cell, store_weights
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -18,7 +18,7 @@ _SWAP = [1, 0, 2]
 _ADVICE = ". Any function or layer can be exported with example inputs: to_onnx(function, x)"
 
 
-def export_layer(layer: gates.Portable, lengths: bool, state: bool) -> "ModelProto":
+def export_layer_alone(layer: gates.StandardLayer, lengths: bool, state: bool) -> "ModelProto":
     """The nodes are time-major, because ONNX Runtime runs no other layout."""
     kind, parts = gates.export_layer(layer, gates.ONNX, ["projection"], _ADVICE)
     graph, dtype = Graph(), parts[0].input.dtype
@@ -26,9 +26,9 @@ def export_layer(layer: gates.Portable, lengths: bool, state: bool) -> "ModelPro
     ways, width = layer.directions, layer.directions * layer.hidden_size
     state_shape = "batch", len(parts), layer.hidden_size
     memories = "hc" if kind == "LSTM" else "h"
-    form = form_of(layer.cell)
-    assert form is not None
-    attributes = form.attributes(layer.hidden_size, ways, layer.reverse)
+    onnx_cell = as_onnx_cell(layer.cell)
+    assert onnx_cell is not None
+    attributes = onnx_cell.attributes(layer.hidden_size, ways, layer.reverse)
 
     x = graph.input("x", dtype, [*axes, layer.input_size])
     x = x if layer.time_major else graph.apply("Transpose", x, perm=_SWAP)

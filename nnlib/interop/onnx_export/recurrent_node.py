@@ -11,7 +11,7 @@ from nnlib.interop import gates, onnx_activations
 from nnlib.interop.onnx_export.graph import Graph
 
 
-class Form(NamedTuple):
+class OnnxCell(NamedTuple):
     """A cell, as ONNX knows it."""
 
     kind: str
@@ -38,17 +38,21 @@ class Form(NamedTuple):
         return attributes | onnx_activations.write(self.kind, self._asdict(), directions)
 
 
-def form_of(cell: Cell) -> Form | None:
+def as_onnx_cell(cell: Cell) -> OnnxCell | None:
     """None if no node computes this cell."""
     first = cell.gates[0]
-    forms = [Form("RNN", first)]
+    candidates = [OnnxCell("RNN", first)]
     for activation in ACTIVATIONS:
-        forms += [Form("LSTM", activation, first)]
-        forms += [Form("GRU", activation, first, reset_after) for reset_after in (True, False)]
-    return next((form for form in forms if form.cell == cell), None)
+        candidates += [OnnxCell("LSTM", activation, first)]
+        candidates += [
+            OnnxCell("GRU", activation, first, reset_after) for reset_after in (True, False)
+        ]
+    return next((each for each in candidates if each.cell == cell), None)
 
 
-def store_weights(graph: Graph, directions: list[gates.Foreign], dtype: DTypeLike) -> list[str]:
+def store_weights(
+    graph: Graph, directions: list[gates.ForeignWeights], dtype: DTypeLike
+) -> list[str]:
     """The names of W, R, B and P, or "" for one that is absent."""
     rows = [
         (d.input.T, d.recurrent.T, np.ravel(d.biases) if d.biases else None, d.peephole)

@@ -14,14 +14,14 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PyTree
 
 import cells
-from nnlib.interop.onnx_export.recurrent_node import Form, form_of
+from nnlib.interop.onnx_export.recurrent_node import OnnxCell, as_onnx_cell
 
 # This is part of `jit`'s cache key, so that a trace for export and one for running never mix.
 _exporting = jax.make_user_context(default_value=False)
 _lock = threading.RLock()
 
 _NODE_WEIGHTS = {"input", "recurrent", "bias", "peephole"}
-# Dropout is among these because it acts only with a key, which is not.
+# Dropout fits because it acts only with a key, and a call with a key does not fit.
 _NODE_SETTINGS = {"mask", "time_major", "reverse", "backend", "recurrent_dropout"}
 
 
@@ -29,7 +29,7 @@ _NODE_SETTINGS = {"mask", "time_major", "reverse", "backend", "recurrent_dropout
 class Recurrence:
     """A call of `cells.recur` that a node could compute."""
 
-    form: Form
+    onnx_cell: OnnxCell
     time_major: bool
     reverse: bool
     structure: PyTreeDef  # Of the operands: `(weights, x, state, mask)`.
@@ -38,25 +38,25 @@ class Recurrence:
 
 
 def trace(function: Callable[..., PyTree], arguments: PyTree) -> ClosedJaxpr:
-    with _marking_recurrences(), jax.disable_jit(False):
+    with _recurrences_as_nodes(), jax.disable_jit(False):
         # A function of our own keeps JAX from reusing a trace that holds older weights.
         return jax.make_jaxpr(lambda *a: function(*a))(*arguments)
 
 
 @contextlib.contextmanager
-def _marking_recurrences() -> Iterator[None]:
+def _recurrences_as_nodes() -> Iterator[None]:
     """Stand in for `cells.recur`, which layers call. Other threads still reach the real one."""
     with _lock, _exporting(True):
         recur = cells.recur
-        marked = functools.partial(_marked, recur)
-        vars(cells)["recur"] = lambda *a, **k: (marked if _exporting.value else recur)(*a, **k)
+        as_node = functools.partial(_recur_as_node, recur)
+        vars(cells)["recur"] = lambda *a, **k: (as_node if _exporting.value else recur)(*a, **k)
         try:
             yield
         finally:
             cells.recur = recur
 
 
-def _marked(
+def _recur_as_node(
     recur: Callable[..., PyTree],
     cell: cells.Cell,
     weights: cells.RecurrentWeights,
@@ -66,16 +66,16 @@ def _marked(
 ) -> PyTree:
     if opposite := settings.pop("opposite", None):  # Each direction gets its own node.
         backwards = settings | {"reverse": True, "key": opposite[2]}
-        a = _marked(recur, cell, weights, x, state, **settings)
-        b = _marked(recur, cell, opposite[0], x, opposite[1], **backwards)
+        a = _recur_as_node(recur, cell, weights, x, state, **settings)
+        b = _recur_as_node(recur, cell, opposite[0], x, opposite[1], **backwards)
         return jax.numpy.concatenate([a[0], b[0]], -1), (a[1], b[1])
     settings |= {"backend": "reference", "remat": False}  # Neither changes the result.
     if not settings.get("recurrent_dropout") and not settings.get("zoneout"):
         settings.pop("key", None)
     if state is not None and settings.get("reset") is None:
         weights = weights._replace(initial=None)  # Nothing is left for it to start.
-    form = form_of(cell)
-    if form is None or not _fits_a_node(weights, (x, state), settings):
+    onnx_cell = as_onnx_cell(cell)
+    if onnx_cell is None or not _fits_a_node(weights, (x, state), settings):
         return recur(cell, weights, x, state, **settings)
 
     operands, structure = jax.tree.flatten((weights, x, state, settings.pop("mask", None)))
@@ -86,7 +86,7 @@ def _marked(
 
     results, result_structure = jax.tree.flatten(jax.eval_shape(run, *operands))
     layout = bool(settings.get("time_major")), bool(settings.get("reverse"))
-    call = Recurrence(form, *layout, structure, lambda *a: jax.tree.leaves(run(*a)), results)
+    call = Recurrence(onnx_cell, *layout, structure, lambda *a: jax.tree.leaves(run(*a)), results)
     return jax.tree.unflatten(result_structure, recurrence_p.bind(*operands, call=call))
 
 

@@ -113,13 +113,13 @@ def _scan(converter: Converter, equation: JaxprEqn, operands: list[Value]) -> li
     first_x = len(operands) - len(steps)
     constants, carry = operands[: first_x - carried], operands[first_x - carried : first_x]
 
-    def in_order(x: Array) -> Array:
+    def in_scan_order(x: Array) -> Array:
         return lax.rev(x, (0,)) if equation.params["reverse"] else x
 
     body, step, state = _loop_body(converter, carry)
     xs = []
     for sequence, aval in steps:
-        (sequence,) = converter.call(in_order, sequence)
+        (sequence,) = converter.call(in_scan_order, sequence)
         type = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
         xs.append(Value(body.graph.apply("Gather", sequence.name, step), type))
     results = body.convert(jaxpr, [*constants, *state, *xs])
@@ -132,7 +132,7 @@ def _scan(converter: Converter, equation: JaxprEqn, operands: list[Value]) -> li
 
     def stacked(ys: Array) -> Array:
         # A loop of no steps cannot tell the shape of one.
-        return in_order(node("Reshape", ys, ys.shape, like=ys, allowzero=1))
+        return in_scan_order(node("Reshape", ys, ys.shape, like=ys, allowzero=1))
 
     return results[:carried] + [converter.call(stacked, each)[0] for each in results[carried:]]
 
@@ -150,7 +150,7 @@ def _while(converter: Converter, equation: JaxprEqn, operands: list[Value]) -> l
     results = body.convert(advance, for_advance + state)
     if live.type.ndim:
         results = [
-            body.call(_keep, was_live, *pair)[0] for pair in zip(results, state, strict=True)
+            body.call(_where_live, was_live, *pair)[0] for pair in zip(results, state, strict=True)
         ]
     results = body.convert(test, for_test + results) + results
 
@@ -159,7 +159,7 @@ def _while(converter: Converter, equation: JaxprEqn, operands: list[Value]) -> l
     return results_of(equation, converter.graph.add("Loop", inputs, len(results), body=graph)[1:])
 
 
-def _keep(live: Array, new: Array, old: Array) -> Array:
+def _where_live(live: Array, new: Array, old: Array) -> Array:
     return jnp.where(lax.expand_dims(live, range(live.ndim, new.ndim)), new, old)
 
 

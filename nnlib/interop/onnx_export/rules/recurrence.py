@@ -17,7 +17,7 @@ from nnlib.interop.onnx_export.tracing import Recurrence, recurrence_p
 def _recurrence(converter: Converter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
     call: Recurrence = equation.params["call"]
     weights, x, state, mask = jax.tree.unflatten(call.structure, operands)
-    kind = call.form.kind
+    kind = call.onnx_cell.kind
     if all(each.constant for each in jax.tree.leaves(weights)):
         weights = jax.tree.map(lambda each: np.asarray(each.constant()), weights)
     is_stored = all(_is_finite_array(each) for each in jax.tree.leaves(weights))
@@ -25,10 +25,10 @@ def _recurrence(converter: Converter, equation: JaxprEqn, operands: list[Value])
     if not is_stored or (state and kind != "LSTM" and state[0].name != state[1].name):
         return converter.call(call.as_loop, *operands)
 
-    part = gates.export_weights(kind, gates.ONNX, weights, call.form.reset_after)
+    part = gates.export_weights(kind, gates.ONNX, weights, call.onnx_cell.reset_after)
     w, r, b, peephole = store_weights(converter.graph, [part], np.float32)
     hidden = len(part.recurrent)
-    attributes = call.form.attributes(hidden, 1, call.reverse)
+    attributes = call.onnx_cell.attributes(hidden, 1, call.reverse)
     attributes = {key: tuple(a) if isinstance(a, list) else a for key, a in attributes.items()}
     given, structure = jax.tree.flatten((x, state, mask))
 
