@@ -12,21 +12,21 @@ import nnlib as nn
 KEY = jax.random.key(0)
 
 
-def plain_gru(weights, x, h, final):
+def plain_gru(weights, x, h, bias_inside_reset):
     xr, xz, xn = jnp.split(x @ weights.input, 3, axis=-1)
     hr, hz, hn = jnp.split(h @ weights.recurrent, 3, axis=-1)
     br, bz, bn = jnp.split(weights.bias, 3)
     r, z = jax.nn.sigmoid(xr + hr + br), jax.nn.sigmoid(xz + hz + bz)
-    return (1 - z) * jnp.tanh(xn + r * (hn + bn) if final else xn + r * hn + bn) + z * h
+    return (1 - z) * jnp.tanh(xn + r * (hn + bn) if bias_inside_reset else xn + r * hn + bn) + z * h
 
 
 def plain_scan(decoder, x, state, source):
     def step(h, x):
-        h = plain_gru(decoder.first, x, h, False)
+        h = plain_gru(decoder.first, x, h, bias_inside_reset=False)
         hidden = jnp.tanh((h @ decoder.attention.query_weight)[:, None] + source.keys)
         weights = jax.nn.softmax(hidden @ decoder.attention.score_weight, where=source.mask)
         context = jnp.einsum("bs,bsm->bm", weights, source.values)
-        h = plain_gru(decoder.second, context, h, True)
+        h = plain_gru(decoder.second, context, h, bias_inside_reset=True)
         return h, (h, context)
 
     return jax.lax.scan(step, state, x.swapaxes(0, 1))[1]

@@ -2,6 +2,8 @@
 
 The packages are optional:  pip install --no-deps minGRU-pytorch xlstm mlstm_kernels einops
 
+"Scratch" is nnlib's scratch memory over a plain scan's.
+
 usage: python benchmarks/linear.py [--smoke] [recurrence diagonal_layers attention mlstm length]
 """
 
@@ -132,15 +134,19 @@ def compare(title, cases):
         if not ratios:
             print_header("Size", "nnlib, ms", *(f"Over {name}" for name in rivals), "Scratch")
         ratios.append([seconds / times["nnlib"] for seconds in best] + [scratch])
-        print_row(label, f"{1e3 * times['nnlib']:.2f}", *_format(ratios[-1]))
-    print_row("Geometric mean", "", *_format([_mean(each) for each in zip(*ratios, strict=True)]))
+        print_row(label, f"{1e3 * times['nnlib']:.2f}", *format_ratios(ratios[-1]))
+    print_row(
+        "Geometric mean",
+        "",
+        *format_ratios([mean_ratio(each) for each in zip(*ratios, strict=True)]),
+    )
 
 
-def _mean(ratios):
+def mean_ratio(ratios):
     return geometric_mean(ratios) if all(ratios) else 0
 
 
-def _format(ratios):
+def format_ratios(ratios):
     return *(f"{ratio:.1f}x" for ratio in ratios[:-1]), f"{ratios[-1]:.3f}"
 
 
@@ -168,7 +174,7 @@ def recurrence():
         a, b = normal(2, *shape)
         return shape, [diagonal, by_scan, by_associative_scan], (sigmoid(a), b, b), {}
 
-    compare("linear_recurrence (B, T, H); the target is 4x", map(case, DIAGONAL_SHAPES))
+    compare("linear_recurrence (B, T, H)", map(case, DIAGONAL_SHAPES))
 
 
 def diagonal_layers():
@@ -179,9 +185,9 @@ def diagonal_layers():
         peers = {"minGRU-pytorch": [torch_mingru(x)]} if has_peer else {}
         return shape, functions, (layer.init(KEY, width, width), x, x), peers
 
-    title = "MinGRU (B, T, H); the targets are 3x and 10x"
+    title = "MinGRU (B, T, H)"
     compare(title, map(partial(case, nn.MinGRU, plain_mingru), DIAGONAL_SHAPES))
-    title = "RGLRU (B, T, H); the target is 3x"
+    title = "RGLRU (B, T, H)"
     compare(title, map(partial(case, nn.RGLRU, plain_rglru), DIAGONAL_SHAPES))
 
 
@@ -193,7 +199,7 @@ def attention():
         "the gated delta rule": {"delta": True},
     }
     for name, kind in kinds.items():
-        title = f"linear_attention with {name} (B, T, heads, K); the targets are 8x and 0.1"
+        title = f"linear_attention with {name} (B, T, heads, K)"
         compare(title, ((s, functions, attention_arguments(s, **kind), {}) for s in MATRIX_SHAPES))
 
 
@@ -205,7 +211,7 @@ def mlstm():
         peers = {"xlstm, PyTorch": [torch_mlstm(x, heads, k) for k in kernels]} if kernels else {}
         return shape, [call, plain_mlstm], (layer, x, x), peers
 
-    compare("MLSTM (B, T, heads, K); the targets are 8x, 2x and 0.1", map(case, MATRIX_SHAPES))
+    compare("MLSTM (B, T, heads, K)", map(case, MATRIX_SHAPES))
 
 
 def length():
@@ -236,6 +242,8 @@ if __name__ == "__main__":
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"of {', '.join(tables)}")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that it runs")
     options = parser.parse_args()
+    if unknown := [name for name in options.tables if name not in tables]:
+        parser.error(f"no such table: {', '.join(unknown)}")
     if options.smoke:
         DIAGONAL_SHAPES, MATRIX_SHAPES, USUAL_LENGTH = [(2, 8, 4)], [(1, 64, 2, 16)], 8
     print_machine()

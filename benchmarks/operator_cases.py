@@ -32,6 +32,7 @@ class Case(NamedTuple):
 
 
 def method(name, *args):
+    """A call of the first array's method, since `torch` may be absent when the table is made."""
     return lambda x, *others: getattr(x, name)(*others, *args)
 
 
@@ -82,6 +83,7 @@ def straight_through(x):
 
 
 def circular(fft, conjugate):
+    """`fft()` gives the module, since `torch` may be absent when the table is made."""
     return lambda u, v: fft().irfft(conjugate(fft().rfft(u)) * fft().rfft(v))
 
 

@@ -21,7 +21,7 @@ WIDTH, IDS, RATE = 64, 1000, 1e-3
 DENSE = {"sgd": {"momentum": 0.9}, "adagrad": {}, "rmsprop": {}, "adam": {}, "adamw": {}}
 
 
-def stepping(library, optimizer, params, gradient_of, data) -> Compiled:
+def compiled_step(library, optimizer, params, gradient_of, data) -> Compiled:
     """Steps that feed on their own donated results, as a training loop's do."""
 
     def step(carry, data):
@@ -42,7 +42,7 @@ def stepping(library, optimizer, params, gradient_of, data) -> Compiled:
     return Compiled(run, seconds, executable.memory_analysis().temp_size_in_bytes)
 
 
-def batch(rows):
+def ids_and_targets(rows):
     rng = np.random.default_rng(0)
     return rng.integers(rows, size=IDS), rng.standard_normal((IDS, WIDTH), np.float32)
 
@@ -53,14 +53,16 @@ def jax_adam(rows, sparse):
 
     library = nn.optim if sparse else optax
     embed = nn.Embedding(table=jnp.ones((rows, WIDTH)), sparse=sparse)
-    return stepping(library, library.adam(RATE), embed, gradient_of, jax.device_put(batch(rows)))
+    return compiled_step(
+        library, library.adam(RATE), embed, gradient_of, jax.device_put(ids_and_targets(rows))
+    )
 
 
 def torch_adam(rows):
     import torch
 
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    ids, targets = (torch.as_tensor(array, device=device) for array in batch(rows))
+    ids, targets = (torch.as_tensor(array, device=device) for array in ids_and_targets(rows))
     table = torch.ones(rows, WIDTH, device=device)
     embed = torch.nn.Embedding.from_pretrained(table, freeze=False, sparse=True)
     optimizer = torch.optim.SparseAdam(embed.parameters(), RATE)
@@ -106,7 +108,7 @@ def report_dense(elements, arrays):
         gradients = [jnp.asarray(rng.standard_normal(size, np.float32)) for size in sizes]
         for name, settings in DENSE.items():
             ours, theirs = (
-                stepping(
+                compiled_step(
                     library,
                     getattr(library, name)(RATE, **settings),
                     [jnp.ones(size) for size in sizes],

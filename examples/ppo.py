@@ -18,9 +18,9 @@ import optax
 
 import nnlib as nn
 
-SHORTEST, LONGEST = 4, 10  # Corridors.
+SHORTEST, LONGEST = 4, 10  # The lengths of corridors.
 FORWARD, LEFT, RIGHT = ACTIONS = range(3)
-OBSERVED, HIDDEN_SIZE = 4, 64
+OBSERVATION_SIZE, HIDDEN_SIZE = 4, 64
 MAZES, ROLLOUT, EPOCHS, MINIBATCHES = 32, 64, 2, 2
 RATE, DISCOUNT, GAE_LAMBDA, CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 3e-3, 0.98, 0.9, 0.2, 0.5, 0.01
 
@@ -44,7 +44,7 @@ def observe(maze):
 
 
 def move(key, maze, action):
-    """The next maze and the reward. A move into a wall is lost, and a turn ends the episode."""
+    """The next maze and the reward. A wall blocks a move, and a turn ends the episode."""
     turned = (maze.distance == 0) & (action != FORWARD)
     distance = jnp.maximum(maze.distance - (action == FORWARD), 0)
     same = Maze(distance, maze.goal, jnp.array(False))
@@ -101,7 +101,7 @@ class Agent(NamedTuple):
 def init(key, new_memory):
     keys, small = jax.random.split(key, 3), jax.nn.initializers.normal(0.01)
     return Agent(
-        nn.Linear.init(keys[0], OBSERVED, HIDDEN_SIZE),
+        nn.Linear.init(keys[0], OBSERVATION_SIZE, HIDDEN_SIZE),
         new_memory(keys[1]),
         nn.Linear.init(keys[2], HIDDEN_SIZE, len(ACTIONS) + 1, init=small, bias_init=small),
     )
@@ -125,16 +125,15 @@ class Rollout(NamedTuple):
 
 def act(agent, carry, key):
     (maze, state), keys = carry, jax.random.split(key, MAZES + 1)
-    policy, value, state = evaluate(agent, agent.memory.step, maze, state)
-    action = jax.random.categorical(keys[0], policy)
+    log_policy, value, state = evaluate(agent, agent.memory.step, maze, state)
+    action = jax.random.categorical(keys[0], log_policy)
     after, reward = jax.vmap(move)(keys[1:], maze, action)
-    return (after, state), Rollout(
-        maze, action, chosen(policy, action), value, reward, after.is_new
-    )
+    log_probability = log_probability_of(log_policy, action)
+    return (after, state), Rollout(maze, action, log_probability, value, reward, after.is_new)
 
 
-def chosen(policy, action):
-    return jnp.take_along_axis(policy, action[..., None], axis=-1)[..., 0]
+def log_probability_of(log_policy, action):
+    return jnp.take_along_axis(log_policy, action[..., None], axis=-1)[..., 0]
 
 
 def advantages(rollout, last_value):
@@ -149,13 +148,13 @@ def advantages(rollout, last_value):
 
 
 def loss(agent, state, rollout, advantage):
-    policy, value, _ = evaluate(agent, agent.memory, rollout.maze, state)
-    ratio = jnp.exp(chosen(policy, rollout.action) - rollout.log_probability)
+    log_policy, value, _ = evaluate(agent, agent.memory, rollout.maze, state)
+    ratio = jnp.exp(log_probability_of(log_policy, rollout.action) - rollout.log_probability)
     scaled = jax.nn.standardize(advantage, axis=(0, 1))
-    gain = jnp.minimum(ratio * scaled, ratio.clip(1 - CLIP, 1 + CLIP) * scaled)
+    surrogate = jnp.minimum(ratio * scaled, ratio.clip(1 - CLIP, 1 + CLIP) * scaled)
     error = value - (rollout.value + advantage)
-    entropy = -jnp.sum(jnp.exp(policy) * policy, axis=-1)
-    return jnp.mean(VALUE_WEIGHT * error**2 - gain - ENTROPY_WEIGHT * entropy)
+    entropy = -jnp.sum(jnp.exp(log_policy) * log_policy, axis=-1)
+    return jnp.mean(VALUE_WEIGHT * error**2 - surrogate - ENTROPY_WEIGHT * entropy)
 
 
 def train(key, new_memory, updates):
