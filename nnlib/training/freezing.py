@@ -14,7 +14,7 @@ from nnlib.training import paths
 from nnlib.training.numbers import holds_numbers
 
 Frozen: TypeAlias = str | Collection[str] | Callable[[PyTree], PyTree] | PyTree
-_ARRAYS = jax.Array, np.ndarray, np.generic
+_NUMPY = np.ndarray, np.generic
 _CONSTANTS = bool, int, float, complex, str, np.str_, bytes
 
 
@@ -38,7 +38,7 @@ class Partition:
                 _check_trainable(name, leaf, alone=len(leaves) == 1)
             elif type(leaf) in _CONSTANTS:
                 self._constants[i] = leaf
-            elif isinstance(leaf, jax.Array) or (isinstance(leaf, _ARRAYS) and holds_numbers(leaf)):
+            elif isinstance(leaf, jax.Array) or (isinstance(leaf, _NUMPY) and holds_numbers(leaf)):
                 self._arrays.append(i)
             else:
                 needed = "frozen leaves to be numeric arrays, numbers or strings"
@@ -85,7 +85,7 @@ def _frozen_flags(model: PyTree, frozen: Frozen, names: list[str]) -> list[bool]
 
 def _check_trainable(name: str, leaf: object, *, alone: bool) -> None:
     """A Python float could be a weight or a setting, so it is refused unless it is `alone`."""
-    if isinstance(leaf, _ARRAYS) and jnp.issubdtype(leaf.dtype, jnp.inexact):
+    if isinstance(leaf, (jax.Array, *_NUMPY)) and jnp.issubdtype(leaf.dtype, jnp.inexact):
         return
     if not (alone and isinstance(leaf, float | complex)):
         raise Unmet(
