@@ -1,9 +1,9 @@
-"""Which dtype each part of a recurrence uses."""
+"""Which dtype each part of a recurrence uses, and how exact its products are."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,26 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PyTree
 
 R = TypeVar("R")
+
+
+class PrecisionSettings(NamedTuple):
+    """JAX's settings at a call, for its derivatives and kernels.
+
+    Those are traced later, when the caller may have left the `with` block that made the settings.
+    """
+
+    matmul: str | None
+    x64: bool
+
+    @classmethod
+    def current(cls) -> Self:
+        values = jax.config.values
+        return cls(values["jax_default_matmul_precision"], values["jax_enable_x64"])
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with jax.default_matmul_precision(self.matmul), jax.enable_x64(self.x64):
+            yield
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +18,6 @@ Flags = Bool[Array, "B T 1 1"] | None
 Result = tuple[Float[Array, "B T heads V"], State]
 
 
-class Plan(NamedTuple):
-    chunk: int  # A power of two, and at most 64.
-    precision: str | None  # The backward pass is traced after the caller has left that setting.
-
-
 def run(steps: Steps, state: State, live: Flags, carries_state: Flags) -> Result:
     """Every output, zero at dead steps, and the last state, whose dtype the arithmetic has."""
     length = steps.v.shape[1]
@@ -31,18 +25,18 @@ def run(steps: Steps, state: State, live: Flags, carries_state: Flags) -> Result
         return jnp.zeros_like(steps.v), state
     if carries_state is not None:
         steps, state = _with_resets(steps, state, live, carries_state)
-    plan = Plan(chunk_size(length, steps, state), jax.config.values["jax_default_matmul_precision"])
+    size = chunk_size(length, steps, state)
     # A step of zeros changes nothing.
-    spare = plan.chunk if jax.export.is_symbolic_dim(length) else -length % plan.chunk
+    spare = size if jax.export.is_symbolic_dim(length) else -length % size
     padding = [(0, 0), (0, spare), (0, 0), (0, 0)]
     steps, live = jax.tree.map(lambda x: jnp.pad(x, padding), (steps, live))
-    attend = with_forward_mode(partial(_with_gradient, plan), partial(_attend, plan))
+    attend = with_forward_mode(partial(_with_gradient, size), partial(_attend, size))
     y, state = attend(*vary_together((steps, state, live)))
     return lax.slice_in_dim(y, 0, length, axis=1), state
 
 
 def chunk_size(length: int, steps: Steps, state: State) -> int:
-    """Work within a chunk grows with its size, and work on the state with the number of chunks."""
+    """A power of two, at most 64. A longer chunk is more work, but updates the state less often."""
     size = 64 if state.shape[-2] > 64 else 32
     if steps.log_decay is not None and steps.log_decay.shape[-1] != 1:
         size //= 2  # A decay for each key multiplies the work within a chunk.
@@ -59,7 +53,7 @@ def _with_resets(steps: Steps, state: State, live: Flags, carries: Array) -> tup
 
 
 def _over_chunks(
-    plan: Plan,
+    size: int,
     step: Callable[[State, PyTree, PyTree], tuple[State, PyTree, PyTree]],
     state: State,
     sequences: PyTree,
@@ -71,15 +65,15 @@ def _over_chunks(
 ) -> tuple[State, PyTree, PyTree]:
     """Scan `state, results, to_save = step(state, chunk, saved)`, with results shaped `like`.
 
-    Chunks are read and written where they lie, since `scan` would copy each array to put them
-    first. Both are zero at dead steps.
+    Chunks of `size` steps are read and written where they lie, since `scan` would copy each array
+    to put them first. Both what `step` reads and what it writes are zeroed at dead steps.
     """
 
     def body(carry: tuple[State, PyTree], given: tuple[Array, PyTree]) -> PyTree:
         (state, results), (start, saved) = carry, given
 
         def read(x: Array) -> Array:
-            part = lax.dynamic_slice_in_dim(x, start, plan.chunk, 1, allow_negative_indices=False)
+            part = lax.dynamic_slice_in_dim(x, start, size, 1, allow_negative_indices=False)
             return part.swapaxes(1, 2)
 
         def write(x: Array, part: Array) -> Array:
@@ -91,26 +85,25 @@ def _over_chunks(
         state, parts, to_save = step(state, zero_unless(is_live, parts), saved)
         return (state, jax.tree.map(write, results, zero_unless(is_live, parts))), to_save
 
-    count = jax.tree.leaves(like)[0].shape[1] // plan.chunk
-    starts = plan.chunk * jnp.arange(count, dtype=jnp.int32)
+    count = jax.tree.leaves(like)[0].shape[1] // size
+    starts = size * jnp.arange(count, dtype=jnp.int32)
     # All of this is overwritten. Constant zeros would be allocated as soon as the program starts.
     filler = jax.tree.leaves(sequences)[-1][..., :1]
     carry = state, jax.tree.map(lambda x: jnp.broadcast_to(filler.astype(x.dtype), x.shape), like)
-    with jax.default_matmul_precision(plan.precision):
-        (state, results), saved = lax.scan(body, carry, (starts, saved), reverse=reverse)
+    (state, results), saved = lax.scan(body, carry, (starts, saved), reverse=reverse)
     return state, results, saved
 
 
-def _forward_rule(plan: Plan, steps: Steps, state: State, live: Flags) -> tuple[Result, PyTree]:
+def _forward_rule(size: int, steps: Steps, state: State, live: Flags) -> tuple[Result, PyTree]:
     def step(state: State, steps: Steps, _: None) -> tuple[State, Array, PyTree]:
         next_state, y, inverse = chunk.forward(state, steps)
         return next_state, y, (state, inverse)
 
-    state, y, saved = _over_chunks(plan, step, state, steps, live, steps.v)
+    state, y, saved = _over_chunks(size, step, state, steps, live, steps.v)
     return (y, state), (steps, live, saved)
 
 
-def _backward_rule(plan: Plan, residuals: PyTree, cotangents: Result) -> tuple[Steps, State, None]:
+def _backward_rule(size: int, residuals: PyTree, cotangents: Result) -> tuple[Steps, State, None]:
     (steps, live, saved), (d_y, d_state) = residuals, cotangents
 
     def step(d_next: State, given: tuple[Steps, Array], saved: PyTree) -> tuple[State, Steps, None]:
@@ -118,13 +111,13 @@ def _backward_rule(plan: Plan, residuals: PyTree, cotangents: Result) -> tuple[S
         return *chunk.backward(state, steps, inverse, d_next, d_y), None
 
     d_state, d_steps, _ = _over_chunks(
-        plan, step, d_state, (steps, d_y), live, steps, saved, reverse=True
+        size, step, d_state, (steps, d_y), live, steps, saved, reverse=True
     )
     return d_steps, d_state, None
 
 
-def _attend(plan: Plan, steps: Steps, state: State, live: Flags) -> Result:
-    return _forward_rule(plan, steps, state, live)[0]
+def _attend(size: int, steps: Steps, state: State, live: Flags) -> Result:
+    return _forward_rule(size, steps, state, live)[0]
 
 
 _with_gradient = jax.custom_vjp(_attend, nondiff_argnums=(0,))

@@ -5,7 +5,7 @@ back end is tuned to the true size. Otherwise every array gains a leading axis o
 the models of an ensemble. That axis has size 1 in an array that the members share.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax
@@ -14,6 +14,11 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from cells.backends.job import OVER_TIME, Job
+
+
+def mapped_size(arrays: Sequence[Array], axes: Sequence[int | None]) -> int:
+    """How many members there are, from the arguments of a batching rule."""
+    return next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
 
 
 def can_fold(axes: Job) -> bool:
@@ -67,5 +72,6 @@ def over_members(function: Callable[..., PyTree], depth: int, *arguments: PyTree
 
 
 def sum_over_sharing_members(gradient: Array, array: Array) -> Array:
+    """The gradient of an `array` that members share, from one `gradient` for each member."""
     shared = [axis for axis, size in enumerate(array.shape) if size != gradient.shape[axis]]
     return gradient.sum(shared, keepdims=True) if shared else gradient

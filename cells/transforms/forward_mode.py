@@ -16,6 +16,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, PyTree
 
+from cells.precision import PrecisionSettings
+
 Function = TypeVar("Function", bound=Callable[..., PyTree])
 Flat = Callable[..., list[Array]]  # Takes arrays, and returns a list of them.
 Tangent = Array | ad.Zero | SymbolicZero
@@ -24,9 +26,11 @@ Tangent = Array | ad.Zero | SymbolicZero
 def with_forward_mode(fast: Function, reference: Function) -> Function:
     """`fast`, which holds a `custom_vjp`, in a form that has forward mode too.
 
-    Both take pytrees of arrays and return one, and close over nothing that is traced.
+    Both take pytrees of arrays and return one, and close over nothing that is traced. Their
+    derivatives are traced under the precision settings that hold now.
     """
 
+    @PrecisionSettings.current().restored()
     def rule(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
         return linearize(fast, reference, primals, jax.tree.leaves(tangents))
 
@@ -47,14 +51,16 @@ def linearize(
     results, pullback = jax.vjp(*_of_moving(fast, primals, moving))
     known, tree = jax.tree.flatten((primals, pullback))  # A pullback is a pytree of its residuals.
     flat_results, result_tree = jax.tree.flatten(results)
-    count = len(known)
+    count, settings = len(known), PrecisionSettings.current()
 
+    @settings.restored()
     def push(*operands: Array) -> list[Array]:
         function, moved = _of_moving(
             reference, jax.tree.unflatten(tree, operands[:count])[0], moving
         )
         return jax.tree.leaves(jax.jvp(function, [moved], [list(operands[count:])])[1])
 
+    @settings.restored()
     def pull(*operands: Array) -> list[Array]:
         pullback = jax.tree.unflatten(tree, operands[:count])[1]
         return pullback(jax.tree.unflatten(result_tree, operands[count:]))[0]

@@ -8,6 +8,7 @@ from jaxtyping import PyTree
 
 from cells.backends import choice, reference
 from cells.backends.job import Gradients, Job, Result, Saved, Target, Wanted
+from cells.precision import PrecisionSettings
 from cells.transforms import remat
 
 
@@ -28,11 +29,7 @@ class Pass:
     kind: Literal["infer", "forward", "backward"] = "infer"
     wanted: Wanted = Wanted()
     depth: int = 0  # How many axes of members `vmap` has put before every array.
-    # A pass is traced when it is lowered, by when the caller may have left these settings' blocks.
-    precision: str | None = field(
-        default_factory=lambda: jax.config.values["jax_default_matmul_precision"]
-    )
-    x64: bool = field(default_factory=lambda: jax.config.values["jax_enable_x64"])
+    settings: PrecisionSettings = field(default_factory=PrecisionSettings.current)
 
     def result_types(self, job: Job) -> PyTree:
         """The shape and dtype of each result, for one member."""
@@ -51,7 +48,7 @@ class Pass:
         return (outputs, job.state), states if self.remat else Saved(totals, states[1])
 
     def run(self, target: Target, per_example: bool, job: Job, *rest: PyTree) -> PyTree:
-        """Run on the back end that `target` gets."""
+        """Run on the back end that `target` gets. `per_example` is as for `choice.choose`."""
         backward = self.kind == "backward"
         name, _ = choice.choose(
             self.backend, job, target, per_example=per_example, backward=backward
@@ -82,7 +79,7 @@ class Pass:
                 return remat.forward(jax.checkpoint(lambda part: reference.run(part)), moved)[0]
             return reference.run(moved)
 
-        with jax.default_matmul_precision(self.precision):
+        with self.settings.restored():
             if self.kind != "backward":
                 return run(job.differentiable)
             return self._only_wanted(jax.vjp(run, job.differentiable)[1](rest[-1])[0])

@@ -12,14 +12,15 @@ from operator import attrgetter
 import jax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad
 from jax.interpreters.batching import primitive_batchers
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PyTree
 
-from cells.backends.job import Job, Result, Wanted
+from cells.backends.job import Job, Result, Target, Wanted
 from cells.transforms import batching, sharding
 from cells.transforms.forward_mode import Tangent, linearize, plain_jvp
+from cells.transforms.lowering import register_lowering
 from cells.transforms.passes import Pass
 
 
@@ -54,36 +55,19 @@ def _run_eagerly(*leaves: Array, plan: Pass, tree: PyTreeDef) -> list[Array]:
         return _compiled(*leaves, plan=plan, tree=tree)
 
 
-def _lower(
-    platform: str | None,
-    context: mlir.LoweringRuleContext,
-    *operands: mlir.Value,
-    plan: Pass,
-    tree: PyTreeDef,
-) -> Sequence[mlir.Value]:
-    """Trace the back end that this target gets, on arrays whose types say nothing of a mesh."""
-    target = sharding.lowering_target(context, platform)
-
-    def run(*leaves: Array) -> list[Array]:
-        arguments = jax.tree.unflatten(tree, leaves)
-        sizes = (batching.members(each, plan.depth) for each in (arguments[0].weights, leaves))
-        one_member = partial(plan.run, target, len(set(sizes)) > 1)
-        return jax.tree.leaves(batching.over_members(one_member, plan.depth, *arguments))
-
-    plain = jax.tree.map(lambda x: ShapedArray(x.shape, x.dtype), context.avals_in)
-    with (
-        jax.default_matmul_precision(plan.precision),
-        jax.enable_x64(plan.x64),
-        jax.disable_jit(False),
-    ):
-        return mlir.lower_fun(run)(context.replace(avals_in=plain), *operands)
+def _run(target: Target, *leaves: Array, plan: Pass, tree: PyTreeDef) -> list[Array]:
+    """Run each member's pass on the back end that `target` gets."""
+    job, *rest = jax.tree.unflatten(tree, leaves)
+    models, members = (batching.members(each, plan.depth) for each in (job.weights, leaves))
+    one_member = partial(plan.run, target, models != members)
+    return jax.tree.leaves(batching.over_members(one_member, plan.depth, job, *rest))
 
 
 def _batch(
     leaves: Sequence[Array], axes: Sequence[int | None], *, plan: Pass, tree: PyTreeDef
 ) -> tuple[list[Array], list[int]]:
     """Fold the members into the batch where that is possible, and else give them an axis."""
-    size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
+    size = batching.mapped_size(leaves, axes)
     job, job_axes = jax.tree.unflatten(tree, leaves)[0], jax.tree.unflatten(tree, axes)[0]
     if plan.kind != "backward" and batching.can_fold(job_axes) and size != 0:
         outputs, *rest = jax.tree.leaves(bind(plan, batching.fold(job, job_axes, size, plan.depth)))
@@ -147,6 +131,4 @@ _recurrence.def_impl(_run_eagerly)
 _recurrence.def_abstract_eval(_result_types)
 ad.primitive_jvps[_recurrence] = _differentiate
 primitive_batchers[_recurrence] = _batch
-# With a rule for each platform, JAX lowers a program for several of them once for each.
-for _platform in None, "cpu", "cuda":
-    mlir.register_lowering(_recurrence, partial(_lower, _platform), platform=_platform)
+register_lowering(_recurrence, _run, lambda plan, tree: plan.settings)
