@@ -30,12 +30,13 @@ class Cell:
         update: Pointwise, so that no unit reads another.
         gates: Each gate's activation: "sigmoid", "tanh", "relu", "hard_sigmoid",
             "keras2_hard_sigmoid" or None.
-        inputs: The gates that get `x @ w`; by default all.
-        recurrent: The gates that get `h @ u`; by default all. With none, there is no `u`.
+        inputs: The numbers of the gates that get `x @ w`; by default all.
+        recurrent: Those of the gates that get `h @ u`; by default all. With none, there is no `u`.
         initial: What the memory starts from. A tuple makes `memory` a tuple of that many arrays.
-        backward: It takes the arguments of `update`, and returns the function from `(d_memory,
-            d_h)` to `(d_memory, *d_gates, *d_parameters)`. By default it is derived.
-        parameters: The name and the initializer of each learned vector `[H]`.
+        backward: A function that takes the arguments of `update`, and returns the function from
+            `(d_memory, d_h)` to `(d_memory, *d_gates, *d_parameters)`. By default it is derived.
+        parameters: The name and the initializer of each learned vector `[H]`, which `update` gets
+            as a keyword.
 
     >>> def update(memory, forget, candidate):
     ...     memory = forget * memory + (1 - forget) * candidate
@@ -51,9 +52,9 @@ class Cell:
     initial: float | tuple[float, ...]
     backward: Callable[..., Pullback] | None
     parameters: tuple[tuple[str, Callable[..., Array]], ...] = field(compare=False)
-    parameter_ids: tuple[tuple[str, int], ...]  # In their place, so that a copy equals the cell.
+    parameter_ids: tuple[tuple[str, int], ...]  # Compared instead, so a copy equals the cell.
     products: tuple[tuple[int, ...], ...]  # The gates of each recurrent product. The first reads h.
-    holds_tracer: bool
+    holds_tracer: bool  # These two are the `Findings` of `check_pointwise`.
     h_is_memory: bool
 
     # Whether gates need be exact only to 1e-7 absolutely. Taking a gate's logarithm needs more.

@@ -130,7 +130,7 @@ def _apply(
 def _aligned(
     function: Callable[..., Array], op: _Operator, live: Array | None, *arrays: Array
 ) -> Array:
-    """Give `function` one shape, dtype and sharding. JAX differentiates the casts that takes."""
+    """Call `function` on arrays of one batch shape, dtype and sharding, as its gradient assumes."""
     rank, wide = max(x.ndim for x in arrays), wide_dtype(*arrays)
     operands = [lax.broadcast_to_rank(x.astype(wide), rank) for x in arrays]
     # Unlike `broadcast_to`, adding zeros also spreads the sharding.

@@ -15,4 +15,5 @@ def mix(x: Int32[Array, "..."]) -> Int32[Array, "..."]:
 
 
 def word(bits: int) -> np.int32:
+    """The signed integer with these 32 bits."""
     return np.uint32(bits).view(np.int32)

@@ -58,13 +58,22 @@ def recur(
 ) -> tuple[Float[Array, "B T H"], State]:
     """Run `cell` over a batch of sequences, and return every `h` and the last `(h, memory)`.
 
-    A step where `mask` is false keeps the state and outputs zero, and its `x` is never used. A live
-    step where `reset` is true starts a separate sequence. With `time_major`, B and T change places.
-    Zoneout draws from `key` and each step's number, which counts from `first_step` or 0. With
-    `inspect`, a plain scan returns every step's `(h, memory, gates)` in place of its `h`.
-
-    `opposite` is the `(weights, state, key)` of a reverse direction, which a GPU runs in the same
-    launches. Then the outputs lie side by side, and there is a pair of last states.
+    Args:
+        state: The `(h, memory)` to start from, each `[B, H]` and float32 or wider. By default it is
+            the cell's initial one, or `weights.initial`.
+        mask: A step where it is false keeps the state and outputs zero, and its `x` is never used.
+        reset: A live step where it is true starts a separate sequence.
+        key: Turns on the noise of `recurrent_dropout` and `zoneout`.
+        time_major: B and T change places in `x`, `mask`, `reset` and the outputs.
+        reverse: Run from the last live step to the first.
+        recurrent_dropout: The rate of dropout on the `h` that enters the gates.
+        zoneout: The probability that a unit keeps its old state at a step.
+        remat: Scratch memory for a gradient grows as √T, for one more forward pass.
+        backend: "auto", or a back end's name, such as "xla" or "native".
+        first_step: The number of the first step, or else 0. Zoneout draws by each step's number.
+        inspect: Run a plain scan, and return each step's `(h, memory, gates)` in place of its `h`.
+        opposite: The `(weights, state, key)` of a reverse direction, which a GPU runs in the same
+            launches. Then the outputs lie side by side, and there is a pair of last states.
 
     >>> import cells
     >>> weights = RecurrentWeights(jnp.ones((1, 4)), jnp.ones((1, 4)), jnp.zeros(4))
@@ -152,6 +161,7 @@ def _job(
 
 
 def _run(jobs: list[Job], backend: str, remat: bool) -> Result:
+    """Run one direction, or both as one pass."""
     job = jobs[0]
     if len(jobs) == 2 and not can_pair(*jobs):
         return joined("infer", *(_run([each], backend, remat) for each in jobs))
@@ -166,6 +176,7 @@ def _run(jobs: list[Job], backend: str, remat: bool) -> Result:
 
 
 def _widened(job: Job) -> Job:
+    """With weights and state in the dtype of the arithmetic. Quantized matrices stay integers."""
     wide = wide_dtype(job.x, *jax.tree.leaves(job.state))
     weights, state = jax.tree.map(
         lambda a: a if a.dtype == jnp.int8 else a.astype(wide), (job.weights, job.state)

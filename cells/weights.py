@@ -17,9 +17,20 @@ State = tuple[Float[Array, "B P"], Memory]
 class RecurrentWeights(NamedTuple):
     """One layer's parameters in one direction. Gates lie side by side, in the cell's order.
 
-    What is not used is None. With a projection, `h` is P wide; else P is H. With several heads, a
-    column of `recurrent` reads only its own head's part of `h`. `initial` is a learned `(h,
-    memory)`, with None for a memory that starts at infinity, or else one vector that is both.
+    What is not used is None. D is the input's width, H the number of units, and P the width of `h`,
+    which is H unless there is a projection.
+
+    Attributes:
+        input: `[D, gates * H]`, for the gates that read `x`.
+        recurrent: `[P / heads, gates * H]`, for the gates that read `h`. A column reads only its
+            own head's part of `h`.
+        bias: `[gates * H]`.
+        peephole: `[3, H]`, from an LSTM's `c` to its gates f, i and o.
+        projection: `[H, P]`.
+        gain: `[gates * H]`, for layer norm.
+        parameters: A cell's own vectors `[H]`, by name.
+        initial: A learned `(h, memory)`, or one vector that is both. A memory that starts at
+            infinity has None.
     """
 
     input: Float[Array, "D inputs*H"]

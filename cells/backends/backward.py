@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from cells.activations import activate_backward
 from cells.backends.job import Job
@@ -69,8 +69,8 @@ def product_gradients(
     """The gradients of the matrices, the early bias and `x`, each as one product over all steps.
 
     `hs` are the job's `previous_hs`, which its first product reads, and `later_rows` are what any
-    others read. `d_results` maps each of the `gradient_groups` to its gates' gradients, side by
-    side, and `PROJECTION` to the gradient of that product's result.
+    others read. `d_results` has the gates' gradients `by_group`, and under `PROJECTION` the
+    gradient of that product's result.
     """
     cell, rows = job.cell, dict(later_rows or {})
     if cell.products:
@@ -96,6 +96,20 @@ def product_gradients(
     d_x = product("tbg,dg->tbd", d_results[cell.inputs], job.weights.input, dtype)
     wide = job.weights.bias.dtype
     return jax.tree.map(lambda d: d.astype(wide), d_weights), d_x.astype(job.x.dtype)
+
+
+def gradients_from_totals(
+    job: Job, outputs: Array, d_totals: Float[Array, "T B gates*H"]
+) -> tuple[RecurrentWeights, Array]:
+    """`product_gradients`, for a job in running order whose step has one product."""
+    d_results = by_group(job.cell, by_gate(range(len(job.cell.gates)), d_totals))
+    hs = previous_hs(job, outputs, previous_steps(job))
+    return product_gradients(job, hs, d_results, job.x.dtype)
+
+
+def by_group(cell: Cell, d_totals: Sequence[Array] | Mapping[int, Array]) -> dict[Product, Array]:
+    """Each gate's gradient, side by side with the others of each of its `gradient_groups`."""
+    return {group: join([d_totals[j] for j in group]) for group in gradient_groups(cell)}
 
 
 def gradient_groups(cell: Cell) -> list[tuple[int, ...]]:

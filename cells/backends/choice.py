@@ -6,8 +6,9 @@ A back end is a module with two functions, and knows nothing of JAX's transforma
     backward(job, tuning, outputs, saved, cotangents, wanted) -> gradients
 
 `tune(job, target)` makes their `tuning`. A kernel also has `unsupported_reason(job, target)` and
-`why_not_auto(job, target, backward)`, which return None where it can, and should, run. Even so,
-"auto" takes it only where CI runs it, or where a record says that it passed and was faster.
+`why_not_auto(job, target, backward)`. The first returns None if it can run, and the second if it
+should. Even so, "auto" takes it only where CI runs it, or where a record says that it passed and
+was faster.
 """
 
 import math
@@ -116,10 +117,11 @@ def choose(
     speedups, reasons = {}, []
     for name in KERNELS.get(target.platform, []):
         kernel = BACKENDS[name]
-        reason = kernel.unsupported_reason(job, target) or kernel.why_not_auto(
-            job, target, backward
+        verdict = (
+            kernel.unsupported_reason(job, target)
+            or kernel.why_not_auto(job, target, backward)
+            or _proven_speedup(name, job, target)
         )
-        verdict = reason or _proven_speedup(name, job, target)
         if isinstance(verdict, str):
             reasons.append(verdict)
         else:
@@ -127,7 +129,9 @@ def choose(
     if speedups:
         fastest = max(speedups, key=speedups.__getitem__)
         return Backend(fastest, f"it is the fastest here on {target.platform}")
-    return Backend("xla", "; ".join(reasons) or f"there is no kernel for {target.platform}")
+    return Backend(
+        "xla", "; ".join(dict.fromkeys(reasons)) or f"there is no kernel for {target.platform}"
+    )
 
 
 def cpu_kernel(function: str, target: Target) -> ModuleType | None:

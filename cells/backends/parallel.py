@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jaxtyping import Array, Bool, PyTree
 
-from cells.backends.backward import gradient_groups, product_gradients
+from cells.backends.backward import by_group, product_gradients
 from cells.backends.job import Gradients, Job, Result, Saved, Target, Wanted
 from cells.backends.replay import StepGradients, step_backward
 from cells.cell import Cell, by_gate, join
@@ -78,10 +78,7 @@ def backward(
     d_before = states("accelerator", adjoint, through_h)
     d = steps.go_back(before, (d_h, before_each_step(d_last, d_before, reverse=True)))
 
-    d_results = {
-        group: join([d.totals[j] for j in group]).swapaxes(0, 1)
-        for group in gradient_groups(job.cell)
-    }
+    d_results = {group: each.swapaxes(0, 1) for group, each in by_group(job.cell, d.totals).items()}
     d_weights, d_x = product_gradients(job, outputs, d_results, dtype)
     d_weights = jax.tree.map(lambda rows: rows.sum(1), d.vectors).placed_in(d_weights)
     d_state = zero_unless(~is_last.any(1), d_last_h), d_before[:, 0]
@@ -103,12 +100,12 @@ class _AllSteps:
         return self._by_step(job.step.take(self._stages, job.vectors, self._conditions, old)[0])
 
     def coefficients(self) -> tuple[Array, Array]:
-        """`b` and `a`."""
+        """`b` and `a`: the new memory where the old one is zero, and its slope."""
         zeros, ones = jnp.zeros_like(self._like), jnp.ones_like(self._like)
         return jax.jvp(lambda memory: self.take(memory)[1], [zeros], [ones])
 
     def go_back(self, memory: Array, d_new: State) -> StepGradients:
-        """Zero at dead steps."""
+        """The gradients of each step on its own, which are zero at dead steps."""
         job, old = self._job, (_as_rows(memory),) * 2
         given = job.vectors, self._conditions, old, self._stages.given, _as_rows(d_new)
         d = step_backward(job.step, Stages(), NotImplemented, *given)
@@ -124,6 +121,8 @@ class _AllSteps:
 
 @dataclass(eq=False)
 class _Given(Stages):
+    """Stages whose totals are known already."""
+
     given: list[Array]
 
     def totals(self, gates: tuple[int, ...], rows: Array | None) -> list[Array]:
@@ -135,7 +134,7 @@ def _as_rows(tree: PyTree) -> PyTree:
 
 
 def _dependence(cell: Cell) -> int:
-    """Of the new memory on the old one. Whatever is not known to be linear is `OTHER`."""
+    """How the new memory depends on the old one. What is not known to be linear is `OTHER`."""
 
     def apply(equation: JaxprEqn, given: list[int]) -> list[int]:
         name, most = equation.primitive.name, max(given, default=CONSTANT)

@@ -31,11 +31,11 @@ class Activations(NamedTuple):
 
 
 def run(job: Job) -> Result:
-    return _keeping(lambda step: step.h.astype(job.x.dtype), job)
+    return _recording(lambda step: step.h.astype(job.x.dtype), job)
 
 
 def inspect(job: Job) -> tuple[Activations, State]:
-    return _keeping(lambda step: step, job)
+    return _recording(lambda step: step, job)
 
 
 def tune(job: Job, target: Target) -> None:
@@ -53,13 +53,16 @@ def backward(
     return pull(cotangents)[0]
 
 
-def _keeping(keep: Callable[[Activations], PyTree], job: Job) -> tuple[PyTree, State]:
+def _recording(record: Callable[[Activations], PyTree], job: Job) -> tuple[PyTree, State]:
+    """What `record` picks from each step, in the job's layout, and the last state."""
     running = dequantized(job).in_running_order()
-    kept, state = with_operand_dtype(partial(_scan, keep), job.x.dtype, running)
-    return zero_unless(job.live, jax.tree.map(job.time.from_running_order, kept)), state
+    recorded, state = with_operand_dtype(partial(_scan, record), job.x.dtype, running)
+    return zero_unless(job.live, jax.tree.map(job.time.from_running_order, recorded)), state
 
 
-def _scan(keep: Callable[[Activations], PyTree], dtype: np.dtype, job: Job) -> tuple[PyTree, State]:
+def _scan(
+    record: Callable[[Activations], PyTree], dtype: np.dtype, job: Job
+) -> tuple[PyTree, State]:
     cell, times, vectors = job.cell, multipliers(job, dtype), job.vectors
     bias = by_gate(range(len(cell.gates)), early_bias(job.weights)[None])
 
@@ -68,15 +71,15 @@ def _scan(keep: Callable[[Activations], PyTree], dtype: np.dtype, job: Job) -> t
         stages = _Plain(times, by_gate(cell.inputs, xw), bias, (job.batch, job.width), live)
         conditions = Conditions(carries_state, job.h_scale, seed)
         new, gates = job.step.take(stages, _if_live(live, vectors), conditions, _if_live(live, old))
-        return select(live, new, old), keep(Activations(*new, tuple(gates)))
+        return select(live, new, old), record(Activations(*new, tuple(gates)))
 
     xw = matmul(job.x, job.weights.input, dtype).astype(job.state[0].dtype)
     # Without `jit`, JAX refuses to scan nothing.
     with jax.disable_jit(False) if job.steps == 0 else nullcontext():
-        state, kept = lax.scan(
+        state, recorded = lax.scan(
             step, job.state, (xw, job.live, job.carries_state, job.zoneout_seeds)
         )
-    return kept, state
+    return recorded, state
 
 
 def _if_live(live: Array | None, tree: Tree) -> Tree:

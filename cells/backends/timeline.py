@@ -58,6 +58,7 @@ class Timeline(NamedTuple):
         return (jnp.flip(x, 0) if self.reverse else x).swapaxes(0, self.axis)
 
     def corner(self, x: Array, t: Index, steps: int, column: int) -> list[Array]:
+        """The index in `x` at which the `steps` steps from `t` on begin."""
         corner: list[Index] = [0, 0, column]
         corner[self.axis] = x.shape[self.axis] - steps - t if self.reverse else t
         return [jnp.int32(index) for index in corner]

@@ -25,8 +25,8 @@ def run(job: Diagonal, b: Array) -> Result:
 
 
 def _pass(name: str, target: Target, job: Diagonal, *rest: PyTree) -> PyTree:
-    is_single = job.a.dtype in (jnp.float32, jnp.complex64)
-    if is_single and (kernel := cpu_kernel("linear_recurrence", target)):
+    is_single_precision = job.a.dtype in (jnp.float32, jnp.complex64)
+    if is_single_precision and (kernel := cpu_kernel("linear_recurrence", target)):
         return getattr(kernel, name)(job, *rest)
     plain: Callable[..., PyTree] = getattr(scans, name)
     return plain(target.platform, job, *rest)

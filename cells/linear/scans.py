@@ -19,7 +19,7 @@ Gradients = tuple[Array, Array, Array]  # Of `a`, `b` and `state`.
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Diagonal:
-    """`h = a * h + b` from `state`, apart from `b`. All numbers have one dtype."""
+    """All that `h = a * h + b` needs besides `b`. It starts from `state`, and has one dtype."""
 
     a: Inexact[Array, "B #T H"]
     state: Inexact[Array, "B H"]

@@ -1,7 +1,7 @@
 """Both directions of a layer as one pass, so that a GPU can run them in the same launches.
 
-Its job has pairs in the fields that each direction has to itself. So have its state and what it
-saves, while its outputs lie side by side. A CPU runs the directions in turn, without copies.
+In its job, each `PAIRED` field holds one value for each direction. The last state and what is saved
+are pairs too, and the outputs lie side by side. A CPU runs the directions in turn, without copies.
 """
 
 from collections.abc import Sequence
@@ -84,7 +84,7 @@ def _direction(job: Job, n: int) -> Job:
 
 
 def _arguments(n: int, job: Job, *rest: PyTree) -> Sequence[PyTree]:
-    """Those of direction `n`'s own pass."""
+    """The arguments of direction `n`'s own pass."""
     if not rest:
         return [_direction(job, n)]
     outputs, saved, (d_outputs, d_state) = rest

@@ -1,4 +1,4 @@
-"""The layers and sizes that a kernel is tried on. It is spared those that it refuses."""
+"""The layers and sizes that a kernel is tried on. It skips those that it does not support."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,9 @@ from nnlib.layers import GRU, LSTM, Recurrent
 DTYPES = "float32", "bfloat16", "float16"
 
 
-def _update(memory: tuple[Array, Array], a: Array, b: Array, c: Array, decay: Any = 0.9) -> PyTree:
+def _update(
+    memory: tuple[Array, Array], a: Array, b: Array, c: Array, decay: Array | float = 0.9
+) -> PyTree:
     fast = a * memory[0] + (1 - a) * b
     slow = decay * memory[1] + 0.1 * fast
     return (fast, slow), jnp.tanh(slow + c)

@@ -64,10 +64,10 @@ def _check(kernel: str, device: Device, timeout: float, with_pytorch: bool) -> b
     """Try the kernel, then store and print the result. False if it failed."""
     identity = records.identity(kernel, device.model)
     outcomes, failure = _run_cases(kernel, device, timeout)
-    ran = {case: outcome for case, outcome in outcomes.items() if not outcome.refusal}
+    ran = {case: outcome for case, outcome in outcomes.items() if not outcome.unsupported_reason}
     if not ran and not failure:
         # The last case is of a dtype and size that every kernel takes.
-        print(f"Not run: {outcomes.popitem()[1].refusal}.\n")
+        print(f"Not run: {outcomes.popitem()[1].unsupported_reason}.\n")
         return True
 
     timings = {case: outcome.timing for case, outcome in ran.items() if outcome.timing}

@@ -19,7 +19,7 @@ from nnlib.layers import cross_entropy
 WORDS = 1001
 
 
-def both_ways(case: Case) -> tuple[Callable[[], PyTree], PyTree]:
+def call_and_expected(case: Case) -> tuple[Callable[[], PyTree], PyTree]:
     """A call of the kernel, and the results and gradients that it should give."""
     if (kernel := native.kernel_of(case.cell)) is None:
         raise Unsupported("native", requirements.unmet() or "XLA refused the CPU kernel")

@@ -14,7 +14,7 @@ from cells.backends.job import Target
 from cells.backends.native import FUNCTIONS
 from cells.backends.records import Timing, device_models
 from nnlib.check.cases import LAYERS, SETTINGS, Case
-from nnlib.check.functions import both_ways
+from nnlib.check.functions import call_and_expected
 from nnlib.check.timing import seconds_a_call
 
 RUNS = 10  # A race may spoil only some.
@@ -27,7 +27,7 @@ class Device(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    refusal: str | None = None  # Why the kernel does not run the case.
+    unsupported_reason: str | None = None  # Why the kernel does not run the case.
     error: float = 0.0  # The largest among values and gradients: relative, in norm.
     timing: Timing | None = None
 
@@ -52,7 +52,7 @@ def try_kernel(kernel: str, device: Device, cases: Sequence[Case]) -> Iterator[O
             try:
                 yield _try_case(kernel, case)
             except Unsupported as error:
-                yield Outcome(refusal=error.args[1])
+                yield Outcome(unsupported_reason=error.args[1])
 
 
 def tolerance(case: Case, platform: str) -> float:
@@ -64,7 +64,7 @@ def tolerance(case: Case, platform: str) -> float:
 
 def _try_case(kernel: str, case: Case) -> Outcome:
     if case.cell in FUNCTIONS:
-        return Outcome(error=_largest_error(*both_ways(case)))
+        return Outcome(error=_largest_error(*call_and_expected(case)))
     layer, x, state, options = arguments = jax.device_put(_draw(case))
 
     def run(backend: str) -> PyTree:
@@ -83,16 +83,16 @@ def _try_case(kernel: str, case: Case) -> Outcome:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _with_gradients(
-    backend: str, also_alone: bool, layer: PyTree, x: Array, state: PyTree, options: PyTree
+    backend: str, also_inference: bool, layer: PyTree, x: Array, state: PyTree, options: PyTree
 ) -> PyTree:
-    """The results and all gradients. A forward pass that runs alone is another kernel."""
+    """The results and all gradients. Inference, which saves nothing, is another kernel."""
 
     def call(layer: PyTree, x: Array, state: PyTree) -> PyTree:
         return layer(x, state, backend=backend, **options)
 
     result, pull = jax.vjp(call, layer, x, state)
     gradients = pull(jax.tree.map(lambda part: 1 + part, result))
-    return result, gradients, call(layer, x, state) if also_alone else None
+    return result, gradients, call(layer, x, state) if also_inference else None
 
 
 def _largest_error(run: Callable[[], PyTree], expected: PyTree) -> float:

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from cells import equations
 from cells.backends.ampere.passes import backward as backward
 from cells.backends.ampere.passes import forward as forward
 from cells.backends.ampere.sizes import MAX_WIDTH
 from cells.backends.gpu.requirements import unmet_by_job, unmet_by_target
+from cells.backends.gpu.requirements import why_not_auto as why_not_auto
 from cells.backends.job import Job, Target
 
 EXTRAS = "zoneout", "peephole", "parameters", "heads", "learn_initial_state"
@@ -26,13 +26,6 @@ def unsupported_reason(job: Job, target: Target) -> str | None:
         or unmet_by_target(target, "an Ampere or later GPU", lambda capability: capability >= 8)
     )
     return unmet and f"the Ampere kernel {unmet}"
-
-
-def why_not_auto(job: Job, target: Target, backward: bool) -> str | None:
-    """Any other step is another kernel, which may spill registers, and which no check has timed."""
-    if job.cell not in (equations.LSTM, equations.GRU) or job.extras:
-        return "the Ampere kernel is checked only for the plain LSTM and GRU"
-    return None
 
 
 def _unmet_precision(job: Job) -> str | None:

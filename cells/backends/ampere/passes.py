@@ -11,7 +11,7 @@ from cells.backends.ampere.layout import (
     pad_sequences,
     pad_units,
 )
-from cells.backends.backward import gradient_groups, previous_hs, previous_steps, product_gradients
+from cells.backends.backward import gradients_from_totals
 from cells.backends.job import Gradients, Job, Result, Saved, Wanted
 from cells.cell import by_gate, join
 from cells.precision import matmul
@@ -47,8 +47,5 @@ def backward(
 
     d_totals, *d_others = kernels.backward(job.step, given, saved, cotangents)
     d_totals, d_first, d_vectors = crop((gates_joined(d_totals), *d_others), job)
-    d_gate = by_gate(range(len(cell.gates)), d_totals)
-    grouped = {group: join([d_gate[j] for j in group]) for group in gradient_groups(cell)}
-    hs = previous_hs(job, time.to_running_order(outputs), previous_steps(job))
-    d_weights, d_x = product_gradients(job, hs, grouped, job.x.dtype)
+    d_weights, d_x = gradients_from_totals(job, time.to_running_order(outputs), d_totals)
     return d_vectors.placed_in(d_weights), time.from_running_order(d_x), d_first

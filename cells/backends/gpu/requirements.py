@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from cells import equations
 from cells.backends.gpu.operations import BUILT_IN, rewritten
 from cells.backends.job import Job, Target
 from cells.backends.replay import step_backward
@@ -39,6 +40,16 @@ def unmet_by_target(target: Target, gpu: str, fits: Callable[[float], bool]) -> 
     # One program may run on any of the devices.
     others = (d for d in target.devices if not fits(float(getattr(d, "compute_capability", 0))))
     return next((f"needs {gpu}, not {device.device_kind}" for device in others), None)
+
+
+def why_not_auto(job: Job, target: Target, backward: bool) -> str | None:
+    """A record shows that other steps are right, but holds no times for them.
+
+    Each step compiles to a kernel of its own, which may spill registers or not fit at all.
+    """
+    if job.cell not in (equations.LSTM, equations.GRU) or job.extras:
+        return "the GPU kernels are timed only for the plain LSTM and GRU"
+    return None
 
 
 def _operations(job: Job) -> set[str]:

@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 
-from cells import equations
 from cells.backends.gpu.requirements import unmet_by_job, unmet_by_target
+from cells.backends.gpu.requirements import why_not_auto as why_not_auto
 from cells.backends.hopper.passes import backward as backward
 from cells.backends.hopper.passes import forward as forward
 from cells.backends.hopper.sizes import MAX_WIDTH
@@ -21,12 +21,6 @@ def unsupported_reason(job: Job, target: Target) -> str | None:
         or unmet_by_target(target, "a Hopper GPU", lambda capability: capability == 9)
     )
     return unmet and f"the Hopper kernel {unmet}"
-
-
-def why_not_auto(job: Job, target: Target, backward: bool) -> str | None:
-    if job.cell not in (equations.LSTM, equations.GRU):
-        return "another cell than the LSTM or the GRU may not compile in the Hopper kernel"
-    return None
 
 
 def _unmet_by_hopper_alone(job: Job) -> str | None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array
 
-from cells.backends.backward import gradient_groups, previous_hs, previous_steps, product_gradients
+from cells.backends.backward import gradients_from_totals
 from cells.backends.hopper.layout import (
     from_gate_order,
     pack,
@@ -68,10 +68,8 @@ def backward(
         pack_recurrent(job),
         pack_flags(job),
     )
-    d_gate = by_gate(range(len(cell.gates)), from_gate_order(cell, unpack(d_totals, job)))
-    grouped = {group: join([d_gate[j] for j in group]) for group in gradient_groups(cell)}
-    hs = previous_hs(job, time.to_running_order(outputs), previous_steps(job))
-    d_weights, d_x = product_gradients(job, hs, grouped, dtype)
+    d_totals = from_gate_order(cell, unpack(d_totals, job))
+    d_weights, d_x = gradients_from_totals(job, time.to_running_order(outputs), d_totals)
     d_state = unpack(d_h0, job), _unpack_memory(d_memory0, job)
     return d_weights, time.from_running_order(d_x), d_state
 

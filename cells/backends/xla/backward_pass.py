@@ -46,14 +46,14 @@ def backward(
         d_x = time.write_span(d_x, chunk.start, d_part.swapaxes(0, time.axis))
         return carried, stored, jax.tree.map(jnp.add, d_weights, more), d_x
 
-    def room(columns: int) -> Array:
+    def buffer(columns: int) -> Array:
         """The chunk that overlaps runs first, so the steps that it skips still hold these zeros."""
         return in_chunk.zeros(job.state[0], tuning.chunk, columns, tuning.dtype)
 
-    d_results = {group: room(len(group) * width) for group in gradient_groups(cell)}
-    rows = {product: room(job.sizes.h) for product in cell.products[1:]}
+    d_results = {group: buffer(len(group) * width) for group in gradient_groups(cell)}
+    rows = {product: buffer(job.sizes.h) for product in cell.products[1:]}
     if job.step.projects:
-        d_results[PROJECTION], rows[PROJECTION] = room(job.sizes.h), room(width)
+        d_results[PROJECTION], rows[PROJECTION] = buffer(job.sizes.h), buffer(width)
     d_vectors = jax.tree.map(lambda v: jnp.zeros((job.batch, v.shape[1]), v.dtype), job.vectors)
     matrices = RecurrentWeights(*job.weights[:3], projection=job.weights.projection)
     d_weights, d_x = jax.tree.map(jnp.zeros_like, (matrices, job.x))

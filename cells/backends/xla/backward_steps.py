@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from cells.backends.backward import gradient_groups
+from cells.backends.backward import by_group
 from cells.backends.job import Job
 from cells.backends.products import PROJECTION, Product, multipliers
 from cells.backends.replay import StepGradients, Transposed, step_backward
@@ -28,6 +28,8 @@ Carried = tuple[State, Vectors]  # Their gradients so far, with a row for each s
 
 
 class BackwardStep:
+    """For any step. Only `InOneKernel` keeps copies, so here the methods for them do nothing."""
+
     def __init__(self, job: Job, tuning: Tuning) -> None:
         self.job, self.vectors, self.stages = job, job.vectors, Pointwise(job)
         self._times = multipliers(
@@ -38,7 +40,7 @@ class BackwardStep:
         """Go back through a step, given its conditions, old state, totals and output's gradient."""
         cell = self.job.cell
         carried, d = self._replay(lambda p, ds: self._times[p](join(ds)), carried, live, *given)
-        d_results = {group: join([d.totals[j] for j in group]) for group in gradient_groups(cell)}
+        d_results = by_group(cell, d.totals)
         d_results |= {PROJECTION: d.projected} if self.job.step.projects else {}
         return carried, (d_results, {p: d.rows[p] for p in d.rows if p not in cell.products[:1]})
 
@@ -110,7 +112,7 @@ class InOneKernel(BackwardStep):
         (operand, others), cell = values, self.job.cell
         d_totals = {j: self.one_copy(operand, copy) for copy, j in enumerate(cell.recurrent)}
         d_totals |= self.one_copy(others)
-        return {group: join([d_totals[j] for j in group]) for group in gradient_groups(cell)}, {}
+        return by_group(cell, d_totals), {}
 
     def with_copies(self, tree: Tree) -> Tree:
         def each(x: Array) -> Array:

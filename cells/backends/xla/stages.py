@@ -14,10 +14,10 @@ from cells.step import Stages
 
 @dataclass(eq=False)
 class Pointwise(Stages):
-    """All that a backward pass needs."""
+    """The stages without the products, which is all that a backward pass needs."""
 
     job: Job
-    unit_numbers: Array | None = field(default=None, kw_only=True)  # If not the columns'.
+    unit_numbers: Array | None = field(default=None, kw_only=True)  # By default, the columns'.
 
     def activate(self, name: str | None, total: Array) -> Array:
         apply = activate_by_tanh if self.job.cell.tolerates_rounded_gates else activate
@@ -29,6 +29,8 @@ class Pointwise(Stages):
 
 @dataclass(eq=False)
 class Products(Pointwise):
+    """The stages of a forward step. `made` keeps each recurrent product's result."""
+
     times: Mapping[Product, Callable[[Array], Array]]
     bias: Array
     read_xw: Callable[[int, int], Array]  # From a first column and a count.

@@ -17,7 +17,8 @@ POINTWISE_EXTRAS = {"zoneout", "peephole", "parameters", "learn_initial_state"}
 
 @dataclass(frozen=True)
 class Tuning:
-    """
+    """How a pass is laid out.
+
     Attributes:
         dtype: The dtype of the products' operands.
         chunk: How many steps share one input projection and one product for each gradient.
