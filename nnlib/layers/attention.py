@@ -1,6 +1,6 @@
 """Attention over a padded memory."""
 
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,13 @@ from nnlib.layers.layer import (
     check_init,
     check_single,
     draw,
+    for_each_row,
     setting,
     uniform,
 )
-from nnlib.layers.padding import check_padding, live_steps
-from nnlib.ops.indexing import with_rank
+from nnlib.layers.padding import Integers, check_padding, live_steps
 
-CACHED = 1 << 18  # About so many floats fit in a core's cache.
+FLOATS_IN_CACHE = 1 << 18  # About so many fit in a core's.
 
 
 class Source(NamedTuple):
@@ -78,7 +78,12 @@ class Attention(Layer):
         bias_init: Initializer | None = None,
         dtype: DTypeLike = jnp.float32,
     ) -> Self:
-        """`hidden_size` is the width in which queries meet keys, by default `query_size`."""
+        """Draw the weights, by default uniformly within ±1/√(the width that each reads).
+
+        Args:
+            hidden_size: The width in which queries meet keys; by default `query_size`, which is
+                the only one for `kind="dot"`.
+        """
         hidden = query_size if hidden_size is None else hidden_size
         check_init(dtype, query_size=query_size, memory_size=memory_size, hidden_size=hidden)
         if kind == "dot" and hidden != query_size:
@@ -109,20 +114,20 @@ class Attention(Layer):
     def prepare(
         self,
         memory: Float[ArrayLike, "*batch positions memory"],
-        lengths: Any = None,
+        lengths: Integers = None,
         *,
-        mask: Any = None,
+        mask: Integers = None,
     ) -> Source:
         """Do once what all queries share. `lengths [B]` or `mask [B, S]` marks live positions."""
         check_single(self.key_weight, 2)
         memory = as_input("memory", memory, self.memory_size)
         if memory.ndim < 2:
             raise Unmet(f"memory of shape [..., positions, {self.memory_size}]", describe(memory))
-        lengths, mask = check_padding(memory.shape[:-1], lengths, mask)
+        counts, flags = check_padding(memory.shape[:-1], lengths, mask)
         # An additive mask of 0 and -inf, which attention often gets, would be read backwards.
-        if mask is not None and jnp.issubdtype(mask.dtype, jnp.floating):
-            raise Unmet("mask to be boolean", describe(mask), TypeError)
-        return _prepare(self, memory, lengths, mask)
+        if flags is not None and jnp.issubdtype(flags.dtype, jnp.floating):
+            raise Unmet("mask to be boolean", describe(flags), TypeError)
+        return _prepare(self, memory, counts, flags)
 
     @naming_errors
     def __call__(
@@ -130,10 +135,14 @@ class Attention(Layer):
         query: Float[ArrayLike, "*batch query"],
         memory: Float[ArrayLike, "*batch positions memory"] | Source,
         *,
-        lengths: Any = None,
-        mask: Any = None,
+        lengths: Integers = None,
+        mask: Integers = None,
     ) -> tuple[Float[Array, "*batch memory"], Float[Array, "*batch positions"]]:
-        """The context and the weights, for `query [B, Q]` or for many, `[B, T, Q]`."""
+        """The context and the weights, for `query [B, Q]` or for many, `[B, T, Q]`.
+
+        `memory` is `[B, S, M]`, whose live positions `lengths [B]` or a boolean `mask [B, S]`
+        marks. Or it is what `prepare` made of those.
+        """
         if not isinstance(memory, Source):
             memory = self.prepare(memory, lengths, mask=mask)
         elif lengths is not None or mask is not None:
@@ -187,7 +196,7 @@ def _additive_scores(platform: str, queries: Array, keys: Array, score_weight: A
         hidden = jnp.tanh(queries[..., None, :] + keys[..., None, :, :]).astype(score_weight.dtype)
         if platform == "cpu":
             return hidden @ score_weight
-        return jnp.sum(hidden * with_rank(score_weight, hidden.ndim), axis=-1)  # One fused kernel.
+        return jnp.sum(hidden * for_each_row(score_weight, hidden), axis=-1)  # One fused kernel.
 
     count = queries.shape[-2]
     is_known = not jax.export.is_symbolic_dim(count * keys.size)
@@ -196,14 +205,14 @@ def _additive_scores(platform: str, queries: Array, keys: Array, score_weight: A
         or not is_known
         or is_partitioned(queries)
         or count == 1
-        or count * keys.size < CACHED
+        or count * keys.size < FLOATS_IN_CACHE
     ):
         return scores(queries)
     # XLA on a CPU does store them, so it gets as many queries at a time as fit in a cache.
     by_query = lax.map(
         lambda query: scores(query[..., None, :])[..., 0, :],
         jnp.moveaxis(queries, -2, 0),
-        batch_size=max(1, CACHED // keys.size),
+        batch_size=max(1, FLOATS_IN_CACHE // keys.size),
     )
     return jnp.moveaxis(by_query, 0, -2)
 
@@ -215,7 +224,7 @@ def _prepare(layer: Attention, memory: Array, lengths: Array | None, mask: Array
     values = zero_unless(live[..., None], memory)
     keys = values @ jnp.asarray(layer.key_weight, values.dtype)
     if layer.bias is not None:
-        keys = keys + with_rank(jnp.asarray(layer.bias, values.dtype), keys.ndim)
+        keys = keys + for_each_row(layer.bias, keys)
     return Source(keys, values, live)
 
 

@@ -1,6 +1,6 @@
 """The decoder of Nematus and Marian: two GRU steps with attention between them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from cells.checks import Unmet, check_shape, describe, naming_errors
 from cells.fused import gru_step
@@ -16,8 +16,9 @@ from cells.masking import zero_unless
 from cells.precision import wide_dtype, with_operand_dtype
 from nnlib.layers.attention import Attention, Source
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, draw, uniform
-from nnlib.layers.matrix_scan import Times, matrix_scan, multiply
-from nnlib.layers.padding import check_padding, live_steps
+from nnlib.layers.matrix_scan import Matrices, Times, matrix_scan, multiply
+from nnlib.layers.padding import Integers, check_padding, live_steps
+from nnlib.layers.sequences import as_batch
 
 
 class Attended(NamedTuple):
@@ -71,7 +72,12 @@ class ConditionalGRU(Layer):
         bias_init: Initializer | None = None,
         dtype: DTypeLike = jnp.float32,
     ) -> Self:
-        """`kind` and `attention_size` are the attention's `kind` and `hidden_size`."""
+        """Draw the weights. By default, the GRUs' are uniform within ±1/√hidden_size.
+
+        Args:
+            kind: The attention's scores, as for `Attention`.
+            attention_size: The width in which queries meet keys; by default `hidden_size`.
+        """
         sizes = {"input_size": input_size, "hidden_size": hidden_size, "memory_size": memory_size}
         check_init(dtype, **sizes)
         gates, default = 3 * hidden_size, uniform(hidden_size)
@@ -112,17 +118,19 @@ class ConditionalGRU(Layer):
     def memory_size(self) -> int:
         return self.attention.memory_size
 
-    def initial_state(self, batch_size: int | None = None) -> Float[Array, "*batch hidden"]:
+    def initial_state(
+        self, batch_size: int | Sequence[int] | None = None
+    ) -> Float[Array, "*batch hidden"]:
         """Zeros, which is what a state of None means."""
-        batch = () if batch_size is None else (batch_size,)
-        return jnp.zeros((*batch, self.hidden_size), wide_dtype(self.first.bias.dtype))
+        shape = *as_batch(batch_size), self.hidden_size
+        return jnp.zeros(shape, wide_dtype(self.first.bias.dtype))
 
     def prepare(
         self,
         memory: Float[ArrayLike, "*batch positions memory"],
-        lengths: Any = None,
+        lengths: Integers = None,
         *,
-        mask: Any = None,
+        mask: Integers = None,
     ) -> Source:
         """Do once what all steps share. `lengths [B]` or `mask [B, S]` marks live positions."""
         return self.attention.prepare(memory, lengths, mask=mask)
@@ -134,10 +142,17 @@ class ConditionalGRU(Layer):
         state: Float[ArrayLike, "*batch hidden"] | None,
         source: Source,
         *,
-        lengths: Any = None,
-        mask: Any = None,
+        lengths: Integers = None,
+        mask: Integers = None,
     ) -> tuple[Attended, Float[Array, "*batch hidden"]]:
-        """Run over time. A step that `lengths` or `mask` marks dead keeps the state and gives 0."""
+        """Run over `[B, T, D]`; return every step's outputs and the last state.
+
+        Args:
+            state: `[B, H]`, or None for zeros.
+            source: What `prepare` made of the memory.
+            lengths: `[B]`, in 0..T. Later steps of `x` keep the state and output zero.
+            mask: `[B, T]`, nonzero at live steps of `x`, in place of `lengths`.
+        """
         x, state = self._check(x, state, source, ["time"])
         padding = check_padding(x.shape[:-1], lengths, mask)
         return _run(_scan, self, x, state, source, *padding)
@@ -149,12 +164,12 @@ class ConditionalGRU(Layer):
         state: Float[ArrayLike, "*batch hidden"] | None,
         source: Source,
         *,
-        mask: Any = None,
+        mask: Integers = None,
     ) -> tuple[Attended, Float[Array, "*batch hidden"]]:
-        """One step of the call."""
+        """One step of `[B, D]`. The arguments are a call's, with `mask` of shape `[B]`."""
         x, state = self._check(x, state, source, [])
-        _, mask = check_padding(x.shape[:-1], None, mask)
-        return _run(_one_step, self, x, state, source, None, mask)
+        padding = check_padding(x.shape[:-1], None, mask)
+        return _run(_one_step, self, x, state, source, *padding)
 
     def _check(self, x: Any, state: Any, source: Source, time: list[str]) -> tuple[Array, Any]:
         batch = self.attention.batch_of(source)
@@ -188,7 +203,12 @@ def _run(
 
 
 def _scan(
-    dtype: np.dtype, layer: ConditionalGRU, x: Array, state: Any, source: Source, live: Array | None
+    dtype: np.dtype,
+    layer: ConditionalGRU,
+    x: Array,
+    state: Array | None,
+    source: Source,
+    live: Array | None,
 ) -> tuple[Attended, Array]:
     matrices, constants, state = _operands(dtype, layer, x, state, source)
     x, live = jax.tree.map(lambda a: jnp.moveaxis(a, -2, 0), (x, live))
@@ -198,7 +218,12 @@ def _scan(
 
 
 def _one_step(
-    dtype: np.dtype, layer: ConditionalGRU, x: Array, state: Any, source: Source, live: Array | None
+    dtype: np.dtype,
+    layer: ConditionalGRU,
+    x: Array,
+    state: Array | None,
+    source: Source,
+    live: Array | None,
 ) -> tuple[Attended, Array]:
     matrices, constants, state = _operands(dtype, layer, x, state, source)
     xw = multiply(x, jnp.asarray(layer.first.input, dtype))
@@ -209,8 +234,8 @@ def _one_step(
 
 
 def _operands(
-    dtype: np.dtype, layer: ConditionalGRU, x: Array, state: Any, source: Source
-) -> tuple[Any, ...]:
+    dtype: np.dtype, layer: ConditionalGRU, x: Array, state: Array | None, source: Source
+) -> tuple[Matrices, PyTree, Array]:
     """What `_advance` multiplies by, what else it reads, and its state, in their working dtypes."""
     matrices = {
         "first.recurrent": layer.first.recurrent,
@@ -231,7 +256,9 @@ def _operands(
     return matrices, (layer.attention, source, *biases), state.astype(wide)
 
 
-def _advance(times: Times, constants: Any, state: Array, inputs: Any) -> tuple[Array, Attended]:
+def _advance(
+    times: Times, constants: PyTree, state: Array, inputs: PyTree
+) -> tuple[Array, Attended]:
     attention, source, first_bias, second_bias = constants
     xw, live = inputs
     proposal = gru_step(state, xw, times(state, "first.recurrent"), first_bias, live)

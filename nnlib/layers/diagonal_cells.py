@@ -11,7 +11,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from cells import Cell
 from cells.checks import naming_errors
-from nnlib.layers.recurrent import Options, _MemoryIsOutput
+from nnlib.layers.options import Options, documenting_options
+from nnlib.layers.recurrent import MemoryIsOutput
 
 GATE_POWER = 8  # Griffin's `c`.
 LEAST_VARIANCE = 1e-12  # The slope of its root is infinite at zero.
@@ -40,7 +41,7 @@ RG_LRU = Cell(
 )
 
 
-class MinGRU(_MemoryIsOutput):
+class MinGRU(MemoryIsOutput):
     """The minimal GRU (Feng et al., 2024), whose gates read only `x`. The state is `h`.
 
         z, n = x @ input + bias
@@ -57,15 +58,19 @@ class MinGRU(_MemoryIsOutput):
         return MINGRU
 
     @classmethod
+    @documenting_options
     @naming_errors
     def init(
         cls, key: PRNGKeyArray, input_size: int, hidden_size: int, **options: Unpack[Options]
     ) -> Self:
-        """By default, weights and biases are uniform within ±1/√hidden_size."""
+        """By default, weights and biases are uniform within ±1/√hidden_size.
+
+        With no recurrent matrix, this layer refuses `heads` and `recurrent_dropout`.
+        """
         return cls._init(key, input_size, hidden_size, {}, **options)
 
 
-class RGLRU(_MemoryIsOutput):
+class RGLRU(MemoryIsOutput):
     """Griffin's real-gated linear recurrent unit (De et al., 2024). The state is `h`.
 
         r, i, u = x @ input + bias
@@ -84,10 +89,14 @@ class RGLRU(_MemoryIsOutput):
         return RG_LRU
 
     @classmethod
+    @documenting_options
     @naming_errors
     def init(
         cls, key: PRNGKeyArray, input_size: int, hidden_size: int, **options: Unpack[Options]
     ) -> Self:
-        """LeCun's weights and zero biases. With its gate open, `a` is uniform in 0.9..0.999."""
+        """LeCun's weights and zero biases. With its gate open, `a` is uniform in 0.9..0.999.
+
+        With no recurrent matrix, this layer refuses `heads` and `recurrent_dropout`.
+        """
         defaults: Options = {"init": lecun_normal(), "bias_init": zeros}
         return cls._init(key, input_size, hidden_size, {}, **defaults | options)

@@ -51,7 +51,7 @@ class Embedding(Layer):
         init: Initializer = STANDARD_NORMAL,
         dtype: DTypeLike = jnp.float32,
     ) -> Self:
-        """A table drawn from `init`, except that a padding row starts at zero."""
+        """A table of `rows` vectors of `size`, drawn from `init`. A padding row starts at zero."""
         check_init(dtype, rows=rows, size=size)
         _check_padding_id(padding_id)
         table = draw(init, key, (rows, size), dtype)

@@ -16,7 +16,7 @@ from nnlib.layers.layer import Initializer, draw, uniform
 
 @dataclass
 class Recipe:
-    """What to draw. `used` names the arrays of `RecurrentWeights` that there are."""
+    """What to draw. `used` names the fields of `RecurrentWeights` that are not None."""
 
     cell: Cell
     used: Collection[str]

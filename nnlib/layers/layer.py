@@ -32,7 +32,7 @@ class Layer:
         dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)(cls)
         jax.tree_util.register_dataclass(cls)
 
-    def __new__(cls, *sizes: Any, **fields: Any) -> Self:
+    def __new__(cls, *sizes: object, **fields: object) -> Self:
         if sizes or fields.keys() - cls.__dataclass_fields__.keys():
             raise TypeError(
                 f"{cls.__name__}(...) takes only the keywords {list(cls.__dataclass_fields__)}. "
@@ -65,6 +65,11 @@ def draw(init: Initializer, key: PRNGKeyArray, shape: tuple[int, ...], dtype: DT
     return jnp.asarray(init(key, shape, wide_dtype(dtype)), dtype)
 
 
+def for_each_row(weight: Array, x: Array) -> Array:
+    """`weight` with the rank and dtype of `x`, as JAX's strict modes require."""
+    return jax.lax.broadcast_to_rank(jnp.asarray(weight).astype(x.dtype), x.ndim)
+
+
 def check_single(weight: Array, rank: int) -> None:
     """`vmap` of `init` stacks layers, and only `vmap` can call such a stack."""
     if weight.ndim != rank:
@@ -80,7 +85,7 @@ def check_init(dtype: DTypeLike, **sizes: int) -> None:
         check_count(name, size)
 
 
-def refuse_tuple(name: str, x: Any) -> None:
+def refuse_tuple(name: str, x: object) -> None:
     """`(outputs, state)`, `(h, c)` or a `Padded` would else be stacked into one array."""
     if isinstance(x, tuple) and any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(x)):
         raise Unmet(f"{name} to be one array", f"{outline(x)}; unpack it", TypeError)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from cells.checks import Unmet, naming_errors
 from cells.precision import wide_dtype
-from nnlib.layers.layer import Layer, as_input, check_init, check_single, setting
+from nnlib.layers.layer import Layer, as_input, check_init, check_single, for_each_row, setting
 
 
 class LayerNorm(Layer):
@@ -61,8 +61,3 @@ def standardise(x: Array, eps: float) -> Array:
 def unit_rms(x: Array, eps: float) -> Array:
     """`x` over the root of its mean square along the last axis."""
     return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)
-
-
-def for_each_row(weight: Array, x: Array) -> Array:
-    """`weight` with the rank and dtype of `x`, as JAX's strict modes require."""
-    return lax.broadcast_to_rank(jnp.asarray(weight).astype(x.dtype), x.ndim)

@@ -1,7 +1,6 @@
 """The two recurrences that are linear in their state, as functions of arrays."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from cells.linear.chunk import Steps
 from cells.linear.scans import Diagonal
 from cells.precision import wide_dtype
 from nnlib.layers.layer import refuse_tuple
-from nnlib.layers.padding import as_array
+from nnlib.layers.padding import Integers, as_array
 from nnlib.layers.sequences import Flags, Padding, as_padding, as_state, over_rows, step_flags
 
 
@@ -24,15 +23,21 @@ def linear_recurrence(
     b: Inexact[ArrayLike, "*B T H"],
     state: Inexact[ArrayLike, "*B H"] | None = None,
     *,
-    lengths: Any = None,
-    mask: Any = None,
-    reset: Any = None,
+    lengths: Integers = None,
+    mask: Integers = None,
+    reset: Integers = None,
     reverse: bool = False,
 ) -> tuple[Inexact[Array, "*B T H"], Inexact[Array, "*B H"]]:
     """`h[t] = a[t] * h[t-1] + b[t]`, from `state` or zero. Returns every `h`, and the last.
 
     `a` broadcasts against `b`, and either may be complex. `h` has the precision of `b`, and the
-    state is float32 or wider. `lengths`, `mask` and `reset` are as for `nn.LSTM`.
+    state is float32 or wider.
+
+    Args:
+        lengths: `[B]`, in 0..T. Later steps are dead: they keep the state and output zero.
+        mask: `[B, T]`, nonzero at live steps, in place of `lengths`.
+        reset: `[B, T]`, nonzero at each step that starts again from zero.
+        reverse: Run from the last live step to the first.
 
     >>> h, last = linear_recurrence(0.5, jnp.ones((4, 1)), mask=[1, 1, 0, 1])
     >>> print(h.ravel(), last)
@@ -80,9 +85,9 @@ def linear_attention(
     *,
     log_decay: Float[ArrayLike, "*B T heads"] | Float[ArrayLike, "*B T heads K"] | None = None,
     beta: Float[ArrayLike, "*B T heads"] | None = None,
-    lengths: Any = None,
-    mask: Any = None,
-    reset: Any = None,
+    lengths: Integers = None,
+    mask: Integers = None,
+    reset: Integers = None,
 ) -> tuple[Float[Array, "*B T heads V"], Float[Array, "*B heads K V"]]:
     """Attention without a softmax: a matrix `S` for each head. Returns every `y`, and the last `S`.
 
@@ -91,8 +96,14 @@ def linear_attention(
         S += k[t] ⊗ beta[t] * (v[t] - k[t] @ S)     with it: the delta rule
         y[t] = q[t] @ S
 
-    Nothing is scaled or normalised. `log_decay` may be -inf. `y` has the dtype of `v`, and the
-    state is float32 or wider. `lengths`, `mask` and `reset` are as for `nn.LSTM`.
+    Nothing is scaled or normalised. `y` has the dtype of `v`, and the state is float32 or wider.
+
+    Args:
+        state: The first `S`; by default zero.
+        log_decay: One for each head, or for each key. It may be -inf, and None is no decay.
+        lengths: `[B]`, in 0..T. Later steps are dead: they keep the state and output zero.
+        mask: `[B, T]`, nonzero at live steps, in place of `lengths`.
+        reset: `[B, T]`, nonzero at each step that starts again from zero.
 
     >>> k, v = jnp.ones((3, 1, 1)), jnp.array([1.0, 2.0, 4.0]).reshape(3, 1, 1)
     >>> print(linear_attention(k, k, v)[0].ravel())

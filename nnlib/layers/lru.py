@@ -11,8 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from cells.checks import Unmet, naming_errors
 from cells.precision import matmul, wide_dtype, with_operand_dtype
-from nnlib.layers.layer import check_init
-from nnlib.layers.layer_norm import for_each_row
+from nnlib.layers.layer import check_init, for_each_row
 from nnlib.layers.linear_functions import linear_recurrence
 from nnlib.layers.sequence_layer import SequenceLayer
 from nnlib.layers.sequences import Flags
@@ -53,7 +52,12 @@ class LRU(SequenceLayer):
         max_phase: float = 2 * math.pi,
         dtype: DTypeLike = jnp.float32,
     ) -> Self:
-        """λ is uniform on a ring's sector, and the gain `sqrt(1 - |λ|²)` keeps `h` near 1."""
+        """Draw λ uniformly from a sector of a ring. The gain `sqrt(1 - |λ|²)` keeps `h` near 1.
+
+        Args:
+            min_radius, max_radius: The bounds of `abs(λ)`, within 0..1. Nearer 1 remembers longer.
+            max_phase: The angle of λ lies between 0 and this.
+        """
         check_init(dtype, input_size=input_size, hidden_size=hidden_size)
         if not 0 <= min_radius <= max_radius <= 1:
             raise Unmet("0 ≤ min_radius ≤ max_radius ≤ 1", f"{min_radius} and {max_radius}")

@@ -16,8 +16,8 @@ from cells.linear.scans import accumulate, before_each_step
 from cells.masking import select, zero_unless
 from cells.precision import for_platform, wide_dtype
 from cells.transforms.sharding import vary_together
-from nnlib.layers.layer import check_init, setting
-from nnlib.layers.layer_norm import for_each_row, standardise, unit_rms
+from nnlib.layers.layer import check_init, for_each_row, setting
+from nnlib.layers.layer_norm import standardise, unit_rms
 from nnlib.layers.linear import Linear
 from nnlib.layers.linear_functions import linear_attention
 from nnlib.layers.sequence_layer import SequenceLayer
@@ -101,7 +101,11 @@ class MLSTM(_MatrixMemory):
         heads: int = 1,
         dtype: DTypeLike = jnp.float32,
     ) -> Self:
-        """The gates start out ignoring `x`, and the heads' forget biases run from 3 to 6."""
+        """The gates start out ignoring `x`, and the heads' forget biases run from 3 to 6.
+
+        Args:
+            heads: Each has a K × K memory, where K is `hidden_size / heads`.
+        """
         _check_sizes(dtype, input_size, hidden_size, heads)
         *keys, gate_key = jax.random.split(key, 5)
         small = normal(math.sqrt(2 / (5 * input_size)))
@@ -227,6 +231,7 @@ class GatedDeltaNet(_MatrixMemory):
         """As in Mamba-2, rates are uniform in 1..16, and step sizes log-uniform in 0.001..0.1.
 
         Args:
+            heads: Each has a K × K memory, where K is `hidden_size / heads`.
             negative_eigenvalues: Double `beta`, so that a step can flip a sign in the memory, as
                 tracking parity needs (Grazzi et al., 2025).
         """

@@ -5,18 +5,17 @@ Ordinary autodiff reads and rewrites a matrix's whole gradient at every step, to
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from cells.precision import product
 from cells.transforms.forward_mode import with_forward_mode
 
 Matrices = dict[str, Array]
 Times = Callable[[Array, str], Array]
-Step = Callable[[Times, Any, Any, Any], tuple[Any, Any]]
+Step = Callable[[Times, PyTree, Array, PyTree], tuple[Array, PyTree]]
 
 
 def multiply(x: Float[Array, "*batch i"], matrix: Float[Array, "*#batch i o"]) -> Array:
@@ -25,7 +24,9 @@ def multiply(x: Float[Array, "*batch i"], matrix: Float[Array, "*#batch i o"]) -
     return product(subscripts, x, matrix, matrix.dtype)
 
 
-def plain_scan(step: Step, matrices: Matrices, constants: Any, state: Any, xs: Any) -> Any:
+def plain_scan(
+    step: Step, matrices: Matrices, constants: PyTree, state: Array, xs: PyTree
+) -> PyTree:
     """Scan `step(times, constants, state, x)`, where `times(x, name)` is `x @ matrices[name]`.
 
     `step` must use each matrix once, on rows shaped like those of `state`.
@@ -34,11 +35,16 @@ def plain_scan(step: Step, matrices: Matrices, constants: Any, state: Any, xs: A
 
 
 def _tapped_scan(
-    step: Step, matrices: Matrices, taps: dict[str, Any], constants: Any, state: Any, xs: Any
-) -> tuple[Any, Matrices]:
+    step: Step,
+    matrices: Matrices,
+    taps: dict[str, PyTree],
+    constants: PyTree,
+    state: Array,
+    xs: PyTree,
+) -> tuple[PyTree, Matrices]:
     """The scan's results and each product's left side. `taps` collect the products' cotangents."""
 
-    def body(state: Any, inputs: Any) -> tuple[Any, Any]:
+    def body(state: Array, inputs: PyTree) -> tuple[PyTree, PyTree]:
         x, taps = inputs
         lefts = {}
 
@@ -63,7 +69,7 @@ def _tap(x: Array, zeros: Array) -> Array:
 _tap.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))
 
 
-def _forward(step: Step, matrices: Matrices, constants: Any, state: Array, xs: Any) -> Any:
+def _forward(step: Step, matrices: Matrices, constants: PyTree, state: Array, xs: PyTree) -> PyTree:
     steps = jax.tree.leaves(xs)[0].shape[0]
     # Made from the state, so that they are sharded like it.
     row = jnp.zeros_like(state[..., :1])
@@ -77,7 +83,7 @@ def _forward(step: Step, matrices: Matrices, constants: Any, state: Array, xs: A
     return results, (pullback, matrices, lefts)
 
 
-def _backward(step: Step, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
+def _backward(step: Step, residuals: PyTree, cotangents: PyTree) -> tuple[PyTree, ...]:
     pullback, matrices, lefts = residuals
     d_products, *d_rest = pullback(cotangents)
 
@@ -91,7 +97,9 @@ _with_gradient = jax.custom_vjp(plain_scan, nondiff_argnums=(0,))
 _with_gradient.defvjp(_forward, _backward)
 
 
-def matrix_scan(step: Step, matrices: Matrices, constants: Any, state: Any, xs: Any) -> Any:
+def matrix_scan(
+    step: Step, matrices: Matrices, constants: PyTree, state: Array, xs: PyTree
+) -> PyTree:
     """`plain_scan`, with the faster gradient."""
     scan = with_forward_mode(partial(_with_gradient, step), partial(plain_scan, step))
     return scan(matrices, constants, state, xs)

@@ -1,14 +1,19 @@
 """Lengths and masks: which steps of a padded batch are live."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from cells.checks import Unmet, check_shape, describe
 from nnlib.ops.numerics import nan_where
+
+# Lengths, a mask or resets, as a user gives them: an array, nested lists, or nothing.
+Integers = ArrayLike | Sequence | None
 
 
 class LengthError(IndexError, ValueError):
@@ -61,8 +66,10 @@ def as_labels(labels: Any, shape: tuple[int, ...], classes: int, lengths: Any, m
     return labels
 
 
-def live_steps(x: Array, lengths: Any, mask: Any, axis: int = -1) -> tuple[Array, Array | None]:
-    """`x`, and which of its steps are live, or None if all are. `axis` is time among those.
+def live_steps(
+    x: Array, lengths: Array | None, mask: Array | None, axis: int = -1
+) -> tuple[Array, Array | None]:
+    """`x`, and which of its steps are live, or None if all are. Time is `axis` of `x[..., 0]`.
 
     A JAX array cannot be checked, so an impossible length, or an additive mask, gives NaN.
     """

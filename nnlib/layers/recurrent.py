@@ -1,39 +1,18 @@
 """The recurrent layers: each is a `Stack` of one cell, with its own settings and form of state."""
 
 from dataclasses import replace
-from typing import NamedTuple, Self, TypedDict, Unpack
+from typing import NamedTuple, Self, Unpack
 
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from cells import Cell, equations
 from cells.activations import check_activation
 from cells.checks import Unmet, naming_errors
 from cells.weights import State
-from nnlib.layers.layer import Initializer, setting
+from nnlib.layers.layer import setting
+from nnlib.layers.options import Options, documenting_options
 from nnlib.layers.stack import Stack
-
-
-class Options(TypedDict, total=False):
-    """What every recurrent layer's `init` takes. Flags default to False and rates to 0."""
-
-    layers: int  # 1 by default.
-    bidirectional: bool
-    reverse: bool
-    time_major: bool
-    dropout: float  # Between layers.
-    recurrent_dropout: float  # On the `h` that enters the gates; one mask a sequence.
-    zoneout: float
-    layer_norm: bool
-    heads: int  # The recurrent matrix has this many blocks on its diagonal; 1 by default.
-    bias: bool  # True by default.
-    learn_initial_state: bool
-    remat: bool
-    init: Initializer | None  # Like `bias_init`, uniform within ±1/√hidden_size by default.
-    recurrent_init: Initializer | None  # Drawn for each gate and head; `init` by default.
-    bias_init: Initializer | None
-    dtype: DTypeLike  # The parameters'; float32 by default.
 
 
 class LSTMState(NamedTuple):
@@ -75,6 +54,7 @@ class LSTM(_Gated):
         return equations.lstm_cell(self.activation, self.gate_activation)
 
     @classmethod
+    @documenting_options
     @naming_errors
     def init(
         cls,
@@ -89,9 +69,10 @@ class LSTM(_Gated):
         projection: int | None = None,
         **options: Unpack[Options],
     ) -> Self:
-        """
+        """By default, weights and biases are uniform within ±1/√hidden_size.
+
         Args:
-            activation, gate_activation: In place of tanh and of sigmoid; see `Cell`'s `gates`.
+            activation, gate_activation: In place of tanh and of sigmoid: any of a `Cell`'s `gates`.
             forget_bias: Added to the forget gate's initial bias.
             peephole: Let `f` and `i` see the old `c`, and `o` the new one.
             projection: Multiply `h` by a matrix that makes it this wide.
@@ -110,7 +91,7 @@ class LSTM(_Gated):
         return LSTMState(*parts)
 
 
-class _MemoryIsOutput(Stack):
+class MemoryIsOutput(Stack):
     """A layer whose cell remembers only `h`, so that the state is that one array."""
 
     def _to_state(self, parts: State) -> Array:
@@ -123,7 +104,7 @@ class _MemoryIsOutput(Stack):
         return initial[1]
 
 
-class GRU(_MemoryIsOutput, _Gated):
+class GRU(MemoryIsOutput, _Gated):
     """Gated recurrent unit (Cho et al., 2014). The state is `h`.
 
         r, z = sigmoid(x @ input + h @ recurrent + bias)
@@ -145,6 +126,7 @@ class GRU(_MemoryIsOutput, _Gated):
         return equations.gru_cell(self.activation, self.gate_activation, self.reset_after)
 
     @classmethod
+    @documenting_options
     @naming_errors
     def init(
         cls,
@@ -157,7 +139,12 @@ class GRU(_MemoryIsOutput, _Gated):
         reset_after: bool = True,
         **options: Unpack[Options],
     ) -> Self:
-        """`activation` and `gate_activation` stand in place of tanh and of sigmoid."""
+        """By default, weights and biases are uniform within ±1/√hidden_size.
+
+        Args:
+            activation, gate_activation: In place of tanh and of sigmoid: any of a `Cell`'s `gates`.
+            reset_after: Apply `r` after the recurrent product, as PyTorch does, and not before it.
+        """
         own = {
             "activation": activation,
             "gate_activation": gate_activation,
@@ -173,7 +160,7 @@ class GRU(_MemoryIsOutput, _Gated):
         return r, z, equations.gru_candidate(r, from_state, from_input, self.activation)
 
 
-class RNN(_MemoryIsOutput):
+class RNN(MemoryIsOutput):
     """Elman's network, `h = activation(x @ input + h @ recurrent + bias)`. The state is `h`.
 
     >>> RNN.init(jax.random.key(0), 3, 4, activation="relu")
@@ -191,6 +178,7 @@ class RNN(_MemoryIsOutput):
         return equations.rnn_cell(self.activation)
 
     @classmethod
+    @documenting_options
     @naming_errors
     def init(
         cls,
@@ -201,7 +189,11 @@ class RNN(_MemoryIsOutput):
         activation: str | None = "tanh",
         **options: Unpack[Options],
     ) -> Self:
-        """`activation` is any that a `Cell`'s gate may have."""
+        """By default, weights and biases are uniform within ±1/√hidden_size.
+
+        Args:
+            activation: Any of a `Cell`'s `gates`, such as "relu".
+        """
         return cls._init(key, input_size, hidden_size, {"activation": activation}, **options)
 
 
@@ -224,6 +216,7 @@ class Recurrent(Stack):
             raise Unmet("a Cell", repr(self.cell), TypeError)
 
     @classmethod
+    @documenting_options
     @naming_errors
     def init(
         cls,
@@ -233,5 +226,8 @@ class Recurrent(Stack):
         hidden_size: int,
         **options: Unpack[Options],
     ) -> Self:
-        """Draw the matrices and biases of `cell`'s gates, and its own `parameters`."""
+        """By default, weights and biases are uniform within ±1/√hidden_size.
+
+        The cell's own `parameters` come from the initializers that it names.
+        """
         return cls._init(key, input_size, hidden_size, {"cell": cell}, **options)

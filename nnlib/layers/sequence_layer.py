@@ -1,5 +1,6 @@
 """The calls of a recurrent layer that is built on a linear recurrence, and is not a `Cell`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ from cells.checks import Unmet, describe, naming_errors
 from cells.masking import zero_unless
 from cells.precision import wide_dtype
 from nnlib.layers.layer import Layer, as_input, check_single
-from nnlib.layers.sequences import Flags, Padding, as_padding, as_state, over_rows
+from nnlib.layers.padding import Integers
+from nnlib.layers.sequences import Flags, Padding, as_batch, as_padding, as_state, over_rows
 
 
 class SequenceLayer(Layer):
@@ -45,11 +47,19 @@ class SequenceLayer(Layer):
         x: Float[ArrayLike, "*B T D"],
         state: Any = None,
         *,
-        lengths: Any = None,
-        mask: Any = None,
-        reset: Any = None,
+        lengths: Integers = None,
+        mask: Integers = None,
+        reset: Integers = None,
     ) -> tuple[Float[Array, "*B T H"], Any]:
-        """Run over `[..., T, D]`; return the outputs and the last state, as `nn.GRU` does."""
+        """Run over `[B, T, D]`, where B is any number of axes; return outputs and the last state.
+
+        Args:
+            state: Where to start, as `initial_state` or an earlier call returns it. Without B,
+                all sequences share it.
+            lengths: `[B]`, in 0..T. Later steps are dead: they keep the state and output zero.
+            mask: `[B, T]`, nonzero at live steps, in place of `lengths`. It may have holes.
+            reset: `[B, T]`, nonzero at the first step of each separate sequence in a row.
+        """
         x = self._as_input(x)
         if x.ndim < 2:
             raise Unmet("x of shape [..., T, D]", describe(x))
@@ -57,16 +67,21 @@ class SequenceLayer(Layer):
 
     @naming_errors
     def step(
-        self, x: Float[ArrayLike, "*B D"], state: Any = None, *, mask: Any = None, reset: Any = None
+        self,
+        x: Float[ArrayLike, "*B D"],
+        state: Any = None,
+        *,
+        mask: Integers = None,
+        reset: Integers = None,
     ) -> tuple[Float[Array, "*B H"], Any]:
-        """One step of `[..., D]`, with `mask` and `reset` of shape `[...]`."""
+        """One step of `[B, D]`, with `mask` and `reset` of shape `[B]`. B is any number of axes."""
         x = self._as_input(x)
         return _step(self, x, state, as_padding(x.shape[:-1], None, mask, reset))
 
-    def initial_state(self, batch_size: int | None = None) -> Any:
+    def initial_state(self, batch_size: int | Sequence[int] | None = None) -> Any:
         """The state that sequences start from; None drops the batch axis."""
-        batch = () if batch_size is None else (batch_size,)
-        return as_state(None, self._zero_state(wide_dtype(self._matrix.dtype)), batch)
+        zeros = self._zero_state(wide_dtype(self._matrix.dtype))
+        return as_state(None, zeros, as_batch(batch_size))
 
     def _as_input(self, x: Any) -> Array:
         check_single(self._matrix, 2)

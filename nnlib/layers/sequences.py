@@ -1,8 +1,7 @@
-"""Batch axes, padding and resets, for functions over time that need only one batch axis."""
+"""A call's batch axes, state and padding, made ready for code that knows only one batch axis."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,46 +11,74 @@ from cells.checks import Unmet, check_shape, describe, outline
 from cells.masking import steps_that_carry_state
 from cells.precision import wide_dtype
 from cells.transforms.sharding import batch_parallel
-from nnlib.layers.padding import as_array, check_padding, live_steps
+from nnlib.layers.padding import Integers, as_array, check_padding, live_steps
 
+Batch = tuple[int, ...]  # The sizes of the batch axes.
 Flags = Bool[Array, "B T"] | None
-# `lengths`, `mask` and `reset`, as arrays or None.
-Padding = tuple[Any, Any, Any]
+Padding = tuple[Array | None, Array | None, Array | None]  # `lengths`, `mask` and `reset`.
 
 
-def as_padding(shape: tuple[int, ...], lengths: Any, mask: Any, reset: Any) -> Padding:
-    """Check the three against sequences of shape `[..., T]`."""
-    reset = as_array(reset)
-    if reset is not None:
-        check_shape("reset", reset, shape)
-    return *check_padding(shape, lengths, mask), reset
+def as_padding(
+    shape: tuple[int, ...], lengths: Integers, mask: Integers, reset: Integers, axis: int = -1
+) -> Padding:
+    """Check the three against sequences of `shape`, with time along `axis`."""
+    resets = as_array(reset)
+    if resets is not None:
+        check_shape("reset", resets, shape)
+    return *check_padding(shape, lengths, mask, axis), resets
 
 
-def as_state(state: PyTree, zeros: PyTree, batch: tuple[int, ...]) -> PyTree:
-    """`state`, or else `zeros`, with the `batch` axes. A state without them serves every row."""
-    if state is None:
-        state = zeros
-    elif isinstance(zeros, tuple) and isinstance(state, tuple | list) and len(state) == len(zeros):
-        state = type(zeros)(*state)
-    if jax.tree.structure(state) != jax.tree.structure(zeros):  # type: ignore[operator]
-        raise Unmet(f"a state like {outline(zeros)}, after the batch axes", outline(state))
+def as_batch(batch_size: int | Sequence[int] | None) -> Batch:
+    if batch_size is None:
+        return ()
+    return tuple(batch_size) if isinstance(batch_size, Sequence) else (batch_size,)
 
-    def widen(part: Array, zero: Array) -> Array:
-        part, shape = jnp.asarray(part), (*batch, *zero.shape)
-        if part.shape not in (shape, zero.shape):
+
+def as_state(state: PyTree, initial: PyTree, batch: Batch) -> PyTree:
+    """`state`, or else one sequence's `initial` state, with the `batch` axes.
+
+    A state without those axes serves every sequence.
+    """
+
+    def with_batch(like: Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*batch, *like.shape), like.dtype)
+
+    def widen(part: Array, like: Array) -> Array:
+        part, shape = jnp.asarray(part), with_batch(like).shape
+        if part.shape not in (shape, like.shape):
             raise Unmet(f"a state of shape {list(shape)}", describe(part))
         if not jnp.issubdtype(part.dtype, jnp.inexact) or part.dtype.itemsize < 4:
             raise Unmet("a state of float32 or wider", describe(part), TypeError)
-        if jnp.iscomplexobj(part) and not jnp.iscomplexobj(zero):
+        if jnp.iscomplexobj(part) and not jnp.iscomplexobj(like):
             raise Unmet("a real state", describe(part), TypeError)
-        return jnp.broadcast_to(part.astype(wide_dtype(part, zero)), shape)
+        return jnp.broadcast_to(part.astype(wide_dtype(part, like)), shape)
 
-    return jax.tree.map(widen, state, zeros)
+    state = initial if state is None else state
+    if (
+        isinstance(initial, tuple)
+        and isinstance(state, tuple | list)
+        and len(state) == len(initial)
+    ):
+        state = getattr(initial, "_make", tuple)(state)  # Any sequence serves for a named tuple.
+    if jax.tree.structure(state) != jax.tree.structure(initial):  # type: ignore[operator]
+        raise Unmet(f"a state like {outline(jax.tree.map(with_batch, initial))}", outline(state))
+    return jax.tree.map(widen, state, initial)
+
+
+def merge_batch(tree: PyTree, batch: Batch, axis: int = 0) -> PyTree:
+    """Make one axis of each array's `batch` axes, which start at `axis`."""
+    size, end = math.prod(batch), axis + len(batch)
+    return jax.tree.map(lambda a: a.reshape(*a.shape[:axis], size, *a.shape[end:]), tree)
+
+
+def split_batch(tree: PyTree, batch: Batch, axis: int = 0) -> PyTree:
+    """The inverse of `merge_batch`."""
+    return jax.tree.map(lambda a: a.reshape((*a.shape[:axis], *batch, *a.shape[axis + 1 :])), tree)
 
 
 def over_rows(
     run: Callable[[Array, PyTree, Flags, Flags, PyTree], tuple[Array, PyTree]],
-    batch: tuple[int, ...],
+    batch: Batch,
     x: Array,
     state: PyTree,
     padding: Padding,
@@ -60,13 +87,10 @@ def over_rows(
     """`run(x, state, live, reset, others)`, with the `batch` axes of every array made into one."""
 
     def as_rows(*arguments: PyTree) -> tuple[Array, PyTree]:
-        x, state, (lengths, mask, reset), others = jax.tree.map(
-            lambda a: a.reshape(math.prod(batch), *a.shape[len(batch) :]), arguments
-        )
+        x, state, (lengths, mask, reset), others = merge_batch(arguments, batch)
         by_step, live = live_steps(jax.lax.collapse(x, 2), lengths, mask)
         reset = None if reset is None else reset.astype(bool)
-        results = run(by_step.reshape(x.shape), state, live, reset, others)
-        return jax.tree.map(lambda a: a.reshape((*batch, *a.shape[1:])), results)
+        return split_batch(run(by_step.reshape(x.shape), state, live, reset, others), batch)
 
     return batch_parallel(as_rows, x, 0, len(batch))(x, state, padding, others)
 

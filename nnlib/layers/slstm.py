@@ -1,6 +1,6 @@
 """xLSTM's scalar memory, which has exponential gates."""
 
-from typing import Any, NamedTuple, Self, Unpack
+from typing import NamedTuple, Self, Unpack
 
 import jax.numpy as jnp
 from jax.nn import log_sigmoid
@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from cells import Cell
 from cells.checks import Unmet, naming_errors
 from cells.weights import State
-from nnlib.layers.recurrent import Options
+from nnlib.layers.options import Options, documenting_options
 from nnlib.layers.stack import Stack
 
 
@@ -58,11 +58,15 @@ class SLSTM(Stack):
         return CELL
 
     @classmethod
+    @documenting_options
     @naming_errors
     def init(
         cls, key: PRNGKeyArray, input_size: int, hidden_size: int, **options: Unpack[Options]
     ) -> Self:
-        """Within each head the forget biases run from 3 to 6. The other biases are zero."""
+        """Within each head the forget biases run from 3 to 6. The other biases are zero.
+
+        By default, weights are uniform within ±1/√hidden_size. This layer refuses `zoneout`.
+        """
         heads = options.get("heads", 1)
 
         def biases(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -85,5 +89,5 @@ class SLSTM(Stack):
     def _to_state(self, parts: State) -> SLSTMState:
         return SLSTMState(parts[0], *parts[1])
 
-    def _from_state(self, state: Any) -> State:
+    def _from_state(self, state: SLSTMState) -> State:
         return state[0], tuple(state[1:])

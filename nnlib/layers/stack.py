@@ -11,27 +11,21 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from cells import Backend, Cell, RecurrentWeights
 from cells.backends.choice import check_backend
 from cells.backends.reference import Activations
-from cells.checks import (
-    Unmet,
-    check_rate,
-    describe,
-    naming_errors,
-    outline,
-)
+from cells.checks import Unmet, check_rate, describe, naming_errors, outline
 from cells.precision import wide_dtype
 from cells.quantized import is_quantized
 from cells.recur import backend_for
 from cells.weights import Sizes, State, initial_state
 from nnlib.layers.initial_weights import Recipe
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, check_single, setting
-from nnlib.layers.padding import as_array, check_padding
+from nnlib.layers.padding import Integers, as_array
+from nnlib.layers.sequences import as_batch, as_padding, merge_batch
 from nnlib.layers.stack_calls import (
     INSPECT,
     run_sequences,
     run_step,
     unwrapped,
     warn_of_idle_dropout,
-    with_one_batch_axis,
 )
 
 
@@ -95,9 +89,9 @@ class Stack(Layer):
         x: Float[ArrayLike, "*B T D"],
         state: Any = None,
         *,
-        lengths: Any = None,
-        mask: Any = None,
-        reset: Any = None,
+        lengths: Integers = None,
+        mask: Integers = None,
+        reset: Integers = None,
         key: PRNGKeyArray | None = None,
         backend: str = "auto",
     ) -> tuple[Float[Array, "*B T output"], Any]:
@@ -115,8 +109,8 @@ class Stack(Layer):
         """
         x = self._as_sequences(x)
         check_backend(backend)
-        lengths, mask = check_padding(x.shape[:-1], lengths, mask, self._time_axis)
-        return run_sequences(self, x, state, lengths, mask, as_array(reset), key, backend)
+        padding = as_padding(x.shape[:-1], lengths, mask, reset, self._time_axis)
+        return run_sequences(self, x, state, padding, key, backend)
 
     @naming_errors
     def inspect(
@@ -124,9 +118,9 @@ class Stack(Layer):
         x: Float[ArrayLike, "*B T D"],
         state: Any = None,
         *,
-        lengths: Any = None,
-        mask: Any = None,
-        reset: Any = None,
+        lengths: Integers = None,
+        mask: Integers = None,
+        reset: Integers = None,
         key: PRNGKeyArray | None = None,
     ) -> tuple[Activations, ...]:
         """Every step's `h`, `memory` and activated `gates`, for each entry of `weights`.
@@ -134,8 +128,8 @@ class Stack(Layer):
         It takes a call's arguments, runs as a plain scan, and is differentiable.
         """
         x = self._as_sequences(x)
-        lengths, mask = check_padding(x.shape[:-1], lengths, mask, self._time_axis)
-        found, _ = run_sequences(self, x, state, lengths, mask, as_array(reset), key, INSPECT)
+        padding = as_padding(x.shape[:-1], lengths, mask, reset, self._time_axis)
+        found, _ = run_sequences(self, x, state, padding, key, INSPECT)
         return tuple(each._replace(gates=self._shown_gates(each.gates)) for each in found)
 
     @naming_errors
@@ -144,19 +138,22 @@ class Stack(Layer):
         x: Float[ArrayLike, "*B D"],
         state: Any = None,
         *,
-        mask: Any = None,
-        reset: Any = None,
+        mask: Integers = None,
+        reset: Integers = None,
         key: PRNGKeyArray | None = None,
         backend: str = "auto",
     ) -> tuple[Float[Array, "*B output"], Any]:
-        """One step of `[B, D]`, with `mask` and `reset` of shape `[B]`. B is any number of axes."""
+        """One step of `[B, D]`, where B is any number of axes; return the output and the new state.
+
+        The arguments are a call's, with `mask` and `reset` of shape `[B]`. The layer must run
+        forwards only.
+        """
         check_backend(backend)
         return run_step(self, as_array(x), state, as_array(mask), as_array(reset), key, backend)
 
     def initial_state(self, batch_size: int | Sequence[int] | None = None) -> Any:
         """The state `[B, layers * directions, H]` that sequences start from; None drops B."""
-        sizes = batch_size if isinstance(batch_size, Sequence) else [batch_size]
-        batch, dtype = () if batch_size is None else sizes, wide_dtype(self.weights[0].input.dtype)
+        batch, dtype = as_batch(batch_size), wide_dtype(self.weights[0].input.dtype)
         if all(each.initial is None for each in self.weights):
             leading = *batch, len(self.weights)
             return self._to_state(initial_state(self.cell, self.weights[0], leading, dtype))
@@ -167,16 +164,17 @@ class Stack(Layer):
     def backend_for(self, x: ArrayLike, *, key: PRNGKeyArray | None = None) -> Backend:
         """The back end that `"auto"` takes for this call, and why."""
         x = self._as_sequences(x)
-        x = with_one_batch_axis(int(self.time_major), x.ndim - 2, x)
-        batch_first = x.swapaxes(0, 1) if self.time_major else x
+        x = jnp.moveaxis(x, 0, -2) if self.time_major else x
+        rows = merge_batch(x, x.shape[:-2])
         rates = {"recurrent_dropout": self.recurrent_dropout, "zoneout": self.zoneout}
-        return backend_for(self.cell, unwrapped(self.weights[0]), batch_first, key=key, **rates)
+        return backend_for(self.cell, unwrapped(self.weights[0]), rows, key=key, **rates)
 
     def _to_state(self, parts: State) -> Any:
         """The state that users see, from the cell's `(h, memory)`."""
         return parts
 
     def _from_state(self, state: Any) -> State:
+        """The inverse of `_to_state`."""
         return state
 
     def _to_learned(self, initial: State) -> Any:
@@ -184,6 +182,7 @@ class Stack(Layer):
         return initial
 
     def _shown_gates(self, gates: tuple[Array, ...]) -> tuple[Array, ...]:
+        """The gates that `inspect` returns, from the cell's."""
         return gates
 
     @property

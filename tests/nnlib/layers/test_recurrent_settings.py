@@ -114,7 +114,7 @@ X, H = normal(2, 5, 3), np.zeros((2, 1, 4), "f")
         (lambda f: f(X.astype("i")), TypeError, "x to be floating, but got int32"),
         (lambda f: f(X, (H[:1], H)), ValueError, r"state of shape \[2, 1, 4\].*\[1, 1, 4\]"),
         (lambda f: f(X, H), ValueError, r"state like LSTMState\(h=float32\[2, 1, 4\]"),
-        (lambda f: f(X, (H, H.astype("f2"))), TypeError, "float32 or float64 state.*float16"),
+        (lambda f: f(X, (H, H.astype("f2"))), TypeError, "float32 or wider.*float16"),
         (lambda f: f(X, lengths=[6, 1]), ValueError, r"lengths in 0\.\.5, but got 6"),
         (lambda f: f(X, lengths=np.array([1, -1])), IndexError, "but got -1"),
         (lambda f: f(X, lengths=[1.0, 2.0]), TypeError, "lengths to be integers"),
