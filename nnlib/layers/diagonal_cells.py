@@ -9,8 +9,9 @@ from jax.nn.initializers import lecun_normal, zeros
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
-from cells import Cell
+from cells import Cell, RecurrentWeights
 from cells.checks import naming_errors
+from cells.precision import wide_dtype
 from nnlib.layers.options import Options, documenting_options
 from nnlib.layers.recurrent import MemoryIsOutput
 
@@ -24,7 +25,15 @@ def mingru(h: Array, z: Array, candidate: Array) -> tuple[Array, Array]:
 
 
 def rglru(h: Array, r: Array, i: Array, u: Array, *, decay: Array) -> tuple[Array, Array]:
-    a_less_1 = jnp.expm1(-GATE_POWER * softplus(decay) * r)  # `1 - a` would round to zero.
+    return rglru_at_rate(h, r, i, u, rate=_rate(decay))
+
+
+def _rate(decay: Array) -> Array:
+    return GATE_POWER * softplus(decay)
+
+
+def rglru_at_rate(h: Array, r: Array, i: Array, u: Array, *, rate: Array) -> tuple[Array, Array]:
+    a_less_1 = jnp.expm1(-rate * r)  # `1 - a` would round to zero.
     variance = jnp.maximum(-a_less_1 * (2 + a_less_1), LEAST_VARIANCE)
     h = (1 + a_less_1) * h + jnp.sqrt(variance) * i * u
     return h, h
@@ -39,6 +48,7 @@ MINGRU = Cell(mingru, ("sigmoid", None), recurrent=())
 RG_LRU = Cell(
     rglru, ("sigmoid", "sigmoid", None), recurrent=(), parameters={"decay": _griffin_decay}
 )
+RG_LRU_AT_RATE = Cell(rglru_at_rate, RG_LRU.gates, recurrent=(), parameters={"rate": zeros})
 
 
 class MinGRU(MemoryIsOutput):
@@ -87,6 +97,13 @@ class RGLRU(MemoryIsOutput):
     @property
     def cell(self) -> Cell:
         return RG_LRU
+
+    def _cell_and_weights(self, index: int, dtype: DTypeLike) -> tuple[Cell, RecurrentWeights]:
+        """The rate is the same at every step, so it is computed before the loop."""
+        _, weights = super()._cell_and_weights(index, dtype)
+        decay = (weights.parameters or {})["decay"]
+        rate = _rate(decay.astype(wide_dtype(decay, dtype)))
+        return RG_LRU_AT_RATE, weights._replace(parameters={"rate": rate})
 
     @classmethod
     @documenting_options

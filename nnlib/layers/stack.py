@@ -167,7 +167,11 @@ class Stack(Layer):
         x = jnp.moveaxis(x, 0, -2) if self.time_major else x
         rows = merge_batch(x, x.shape[:-2])
         rates = {"recurrent_dropout": self.recurrent_dropout, "zoneout": self.zoneout}
-        return backend_for(self.cell, unwrapped(self.weights[0]), rows, key=key, **rates)
+        return backend_for(*self._cell_and_weights(0, x.dtype), rows, key=key, **rates)
+
+    def _cell_and_weights(self, index: int, dtype: DTypeLike) -> tuple[Cell, RecurrentWeights]:
+        """What runs for `weights[index]`, on input of `dtype`."""
+        return self.cell, unwrapped(self.weights[index])
 
     def _to_state(self, parts: State) -> Any:
         """The state that users see, from the cell's `(h, memory)`."""

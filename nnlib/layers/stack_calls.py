@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 import cells
-from cells import RecurrentWeights
+from cells import Cell, RecurrentWeights
 from cells.checks import Unmet, check_shape
 from cells.masking import zero_unless
 from cells.precision import wide_dtype
@@ -69,14 +69,14 @@ def _through_layers(
     def key_for(use: int) -> Any:
         return None if key is None else jax.random.fold_in(key, use)
 
-    def own(index: int) -> tuple[RecurrentWeights, State, Array | None]:
+    def own(index: int) -> tuple[Cell, RecurrentWeights, State, Array | None]:
         its_state = jax.tree.map(lambda part: part[:, index], state)
-        return unwrapped(layer.weights[index]), its_state, key_for(index)
+        return *layer._cell_and_weights(index, x.dtype), its_state, key_for(index)
 
     def recur(index: int, x: Array, **more: Any) -> tuple[PyTree, PyTree]:
-        weights, its_state, its_key = own(index)
+        cell, weights, its_state, its_key = own(index)
         return cells.recur(
-            layer.cell,
+            cell,
             weights,
             x,
             its_state,
@@ -102,7 +102,7 @@ def _through_layers(
             between = between if clock is None else jax.random.fold_in(between, clock)
             x = dropout(between, x, layer.dropout)
         if layer.bidirectional and backend != INSPECT:
-            x, pair = recur(first, x, opposite=own(first + 1))
+            x, pair = recur(first, x, opposite=own(first + 1)[1:])
             results += [(None, last) for last in pair]
             continue
         results += [recur(first + direction, x) for direction in range(layer.directions)]
