@@ -23,7 +23,7 @@ from nnlib.layers.layer import (
     setting,
     uniform,
 )
-from nnlib.layers.padding import Integers, check_padding, live_steps
+from nnlib.layers.padding import ArrayOrList, check_padding, live_steps
 
 FLOATS_IN_CACHE = 1 << 18  # About so many fit in a core's.
 
@@ -114,9 +114,9 @@ class Attention(Layer):
     def prepare(
         self,
         memory: Float[ArrayLike, "*batch positions memory"],
-        lengths: Integers = None,
+        lengths: ArrayOrList = None,
         *,
-        mask: Integers = None,
+        mask: ArrayOrList = None,
     ) -> Source:
         """Do once what all queries share. `lengths [B]` or `mask [B, S]` marks live positions."""
         check_single(self.key_weight, 2)
@@ -135,8 +135,8 @@ class Attention(Layer):
         query: Float[ArrayLike, "*batch query"],
         memory: Float[ArrayLike, "*batch positions memory"] | Source,
         *,
-        lengths: Integers = None,
-        mask: Integers = None,
+        lengths: ArrayOrList = None,
+        mask: ArrayOrList = None,
     ) -> tuple[Float[Array, "*batch memory"], Float[Array, "*batch positions"]]:
         """The context and the weights, for `query [B, Q]` or for many, `[B, T, Q]`.
 

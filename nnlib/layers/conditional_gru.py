@@ -17,7 +17,7 @@ from cells.precision import wide_dtype, with_operand_dtype
 from nnlib.layers.attention import Attention, Source
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, draw, uniform
 from nnlib.layers.matrix_scan import Matrices, Times, matrix_scan, multiply
-from nnlib.layers.padding import Integers, check_padding, live_steps
+from nnlib.layers.padding import ArrayOrList, check_padding, live_steps
 from nnlib.layers.sequences import as_batch
 
 
@@ -128,9 +128,9 @@ class ConditionalGRU(Layer):
     def prepare(
         self,
         memory: Float[ArrayLike, "*batch positions memory"],
-        lengths: Integers = None,
+        lengths: ArrayOrList = None,
         *,
-        mask: Integers = None,
+        mask: ArrayOrList = None,
     ) -> Source:
         """Do once what all steps share. `lengths [B]` or `mask [B, S]` marks live positions."""
         return self.attention.prepare(memory, lengths, mask=mask)
@@ -142,8 +142,8 @@ class ConditionalGRU(Layer):
         state: Float[ArrayLike, "*batch hidden"] | None,
         source: Source,
         *,
-        lengths: Integers = None,
-        mask: Integers = None,
+        lengths: ArrayOrList = None,
+        mask: ArrayOrList = None,
     ) -> tuple[Attended, Float[Array, "*batch hidden"]]:
         """Run over `[B, T, D]`; return every step's outputs and the last state.
 
@@ -164,7 +164,7 @@ class ConditionalGRU(Layer):
         state: Float[ArrayLike, "*batch hidden"] | None,
         source: Source,
         *,
-        mask: Integers = None,
+        mask: ArrayOrList = None,
     ) -> tuple[Attended, Float[Array, "*batch hidden"]]:
         """One step of `[B, D]`. The arguments are a call's, with `mask` of shape `[B]`."""
         x, state = self._check(x, state, source, [])

@@ -13,7 +13,7 @@ from cells.linear.chunk import Steps
 from cells.linear.scans import Diagonal
 from cells.precision import wide_dtype
 from nnlib.layers.layer import refuse_tuple
-from nnlib.layers.padding import Integers, as_array
+from nnlib.layers.padding import ArrayOrList, as_array
 from nnlib.layers.sequences import Flags, Padding, as_padding, as_state, over_rows, step_flags
 
 
@@ -23,9 +23,9 @@ def linear_recurrence(
     b: Inexact[ArrayLike, "*B T H"],
     state: Inexact[ArrayLike, "*B H"] | None = None,
     *,
-    lengths: Integers = None,
-    mask: Integers = None,
-    reset: Integers = None,
+    lengths: ArrayOrList = None,
+    mask: ArrayOrList = None,
+    reset: ArrayOrList = None,
     reverse: bool = False,
 ) -> tuple[Inexact[Array, "*B T H"], Inexact[Array, "*B H"]]:
     """`h[t] = a[t] * h[t-1] + b[t]`, from `state` or zero. Returns every `h`, and the last.
@@ -85,9 +85,9 @@ def linear_attention(
     *,
     log_decay: Float[ArrayLike, "*B T heads"] | Float[ArrayLike, "*B T heads K"] | None = None,
     beta: Float[ArrayLike, "*B T heads"] | None = None,
-    lengths: Integers = None,
-    mask: Integers = None,
-    reset: Integers = None,
+    lengths: ArrayOrList = None,
+    mask: ArrayOrList = None,
+    reset: ArrayOrList = None,
 ) -> tuple[Float[Array, "*B T heads V"], Float[Array, "*B heads K V"]]:
     """Attention without a softmax: a matrix `S` for each head. Returns every `y`, and the last `S`.
 

@@ -13,7 +13,7 @@ from cells.checks import Unmet, check_shape, describe
 from nnlib.ops.numerics import nan_where
 
 # Lengths, a mask or resets, as a user gives them: an array, nested lists, or nothing.
-Integers = ArrayLike | Sequence | None
+ArrayOrList = ArrayLike | Sequence | None
 
 
 class LengthError(IndexError, ValueError):

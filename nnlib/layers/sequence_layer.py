@@ -11,7 +11,7 @@ from cells.checks import Unmet, describe, naming_errors
 from cells.masking import zero_unless
 from cells.precision import wide_dtype
 from nnlib.layers.layer import Layer, as_input, check_single
-from nnlib.layers.padding import Integers
+from nnlib.layers.padding import ArrayOrList
 from nnlib.layers.sequences import Flags, Padding, as_batch, as_padding, as_state, over_rows
 
 
@@ -47,9 +47,9 @@ class SequenceLayer(Layer):
         x: Float[ArrayLike, "*B T D"],
         state: Any = None,
         *,
-        lengths: Integers = None,
-        mask: Integers = None,
-        reset: Integers = None,
+        lengths: ArrayOrList = None,
+        mask: ArrayOrList = None,
+        reset: ArrayOrList = None,
     ) -> tuple[Float[Array, "*B T H"], Any]:
         """Run over `[B, T, D]`, where B is any number of axes; return outputs and the last state.
 
@@ -71,8 +71,8 @@ class SequenceLayer(Layer):
         x: Float[ArrayLike, "*B D"],
         state: Any = None,
         *,
-        mask: Integers = None,
-        reset: Integers = None,
+        mask: ArrayOrList = None,
+        reset: ArrayOrList = None,
     ) -> tuple[Float[Array, "*B H"], Any]:
         """One step of `[B, D]`, with `mask` and `reset` of shape `[B]`. B is any number of axes."""
         x = self._as_input(x)

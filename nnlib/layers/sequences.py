@@ -11,7 +11,7 @@ from cells.checks import Unmet, check_shape, describe, outline
 from cells.masking import steps_that_carry_state
 from cells.precision import wide_dtype
 from cells.transforms.sharding import batch_parallel
-from nnlib.layers.padding import Integers, as_array, check_padding, live_steps
+from nnlib.layers.padding import ArrayOrList, as_array, check_padding, live_steps
 
 Batch = tuple[int, ...]  # The sizes of the batch axes.
 Flags = Bool[Array, "B T"] | None
@@ -19,7 +19,11 @@ Padding = tuple[Array | None, Array | None, Array | None]  # `lengths`, `mask` a
 
 
 def as_padding(
-    shape: tuple[int, ...], lengths: Integers, mask: Integers, reset: Integers, axis: int = -1
+    shape: tuple[int, ...],
+    lengths: ArrayOrList,
+    mask: ArrayOrList,
+    reset: ArrayOrList,
+    axis: int = -1,
 ) -> Padding:
     """Check the three against sequences of `shape`, with time along `axis`."""
     resets = as_array(reset)

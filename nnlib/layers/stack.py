@@ -18,7 +18,7 @@ from cells.recur import backend_for
 from cells.weights import Sizes, State, initial_state
 from nnlib.layers.initial_weights import Recipe
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, check_single, setting
-from nnlib.layers.padding import Integers, as_array
+from nnlib.layers.padding import ArrayOrList, as_array
 from nnlib.layers.sequences import as_batch, as_padding, merge_batch
 from nnlib.layers.stack_calls import (
     INSPECT,
@@ -80,7 +80,7 @@ class Stack(Layer):
 
     @property
     def output_size(self) -> int:
-        """The width of the outputs: that of `h`, times the directions."""
+        """The width of the outputs, which is that of `h` times the directions."""
         return self.directions * Sizes.of(self.cell, self.weights[0]).h
 
     @naming_errors
@@ -89,9 +89,9 @@ class Stack(Layer):
         x: Float[ArrayLike, "*B T D"],
         state: Any = None,
         *,
-        lengths: Integers = None,
-        mask: Integers = None,
-        reset: Integers = None,
+        lengths: ArrayOrList = None,
+        mask: ArrayOrList = None,
+        reset: ArrayOrList = None,
         key: PRNGKeyArray | None = None,
         backend: str = "auto",
     ) -> tuple[Float[Array, "*B T output"], Any]:
@@ -118,9 +118,9 @@ class Stack(Layer):
         x: Float[ArrayLike, "*B T D"],
         state: Any = None,
         *,
-        lengths: Integers = None,
-        mask: Integers = None,
-        reset: Integers = None,
+        lengths: ArrayOrList = None,
+        mask: ArrayOrList = None,
+        reset: ArrayOrList = None,
         key: PRNGKeyArray | None = None,
     ) -> tuple[Activations, ...]:
         """Every step's `h`, `memory` and activated `gates`, for each entry of `weights`.
@@ -138,8 +138,8 @@ class Stack(Layer):
         x: Float[ArrayLike, "*B D"],
         state: Any = None,
         *,
-        mask: Integers = None,
-        reset: Integers = None,
+        mask: ArrayOrList = None,
+        reset: ArrayOrList = None,
         key: PRNGKeyArray | None = None,
         backend: str = "auto",
     ) -> tuple[Float[Array, "*B output"], Any]:
@@ -167,7 +167,8 @@ class Stack(Layer):
         x = jnp.moveaxis(x, 0, -2) if self.time_major else x
         rows = merge_batch(x, x.shape[:-2])
         rates = {"recurrent_dropout": self.recurrent_dropout, "zoneout": self.zoneout}
-        return backend_for(*self._cell_and_weights(0, x.dtype), rows, key=key, **rates)
+        cell, weights = self._cell_and_weights(0, x.dtype)
+        return backend_for(cell, weights, rows, key=key, **rates)
 
     def _cell_and_weights(self, index: int, dtype: DTypeLike) -> tuple[Cell, RecurrentWeights]:
         """What runs for `weights[index]`, on input of `dtype`."""
