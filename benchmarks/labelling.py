@@ -1,10 +1,6 @@
-"""Time the CRF beside a plain scan and pytorch-crf, and decoding for CTC beside Keras's.
-
-usage: python benchmarks/labelling.py [crf ctc]
-"""
+"""Time the CRF beside a plain scan and pytorch-crf, and decoding for CTC beside Keras's."""
 
 import os
-import sys
 from functools import partial
 from statistics import geometric_mean
 
@@ -14,7 +10,7 @@ import numpy as np
 import torch
 import torchcrf
 from peers import KEY, normal
-from timing import compiled, in_turns, print_header, print_machine, print_row
+from timing import compiled, in_turns, print_header, print_row, run_chosen
 
 import nnlib as nn
 
@@ -90,7 +86,4 @@ def ctc():
 
 
 if __name__ == "__main__":
-    print_machine()
-    for table in sys.argv[1:] or ["crf", "ctc"]:
-        globals()[table]()
-        print()
+    run_chosen(__doc__, crf, ctc)

@@ -3,11 +3,8 @@
 The packages are optional:  pip install --no-deps minGRU-pytorch xlstm mlstm_kernels einops
 
 "Scratch" is nnlib's scratch memory over a plain scan's.
-
-usage: python benchmarks/linear.py [--smoke] [recurrence diagonal_layers attention mlstm length]
 """
 
-import argparse
 from functools import partial
 from importlib.util import find_spec
 from statistics import geometric_mean
@@ -19,7 +16,7 @@ import torch
 from jax import lax
 from jax.nn import log_sigmoid, sigmoid, softplus
 from peers import KEY, normal, with_backward
-from timing import compiled, in_turns, print_header, print_machine, print_row
+from timing import compiled, in_turns, print_header, print_row, run_chosen
 
 import nnlib as nn
 
@@ -237,15 +234,4 @@ def length():
 
 
 if __name__ == "__main__":
-    tables = {f.__name__: f for f in (recurrence, diagonal_layers, attention, mlstm, length)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"of {', '.join(tables)}")
-    parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that it runs")
-    options = parser.parse_args()
-    if unknown := [name for name in options.tables if name not in tables]:
-        parser.error(f"no such table: {', '.join(unknown)}")
-    if options.smoke:
-        DIAGONAL_SHAPES, MATRIX_SHAPES, USUAL_LENGTH = [(2, 8, 4)], [(1, 64, 2, 16)], 8
-    print_machine()
-    for name in options.tables or tables:
-        tables[name]()
+    run_chosen(__doc__, recurrence, diagonal_layers, attention, mlstm, length)

@@ -1,10 +1,6 @@
-"""Time what the other scripts leave out, beside its best peer: eagerly and under `jit`.
-
-usage: python benchmarks/other_functions.py [linear embedding ...]
-"""
+"""Time what the other scripts leave out, beside its best peer: eagerly and under `jit`."""
 
 import os
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -16,7 +12,7 @@ import numpy as np
 import optax
 import torch
 from peers import KEY, normal
-from timing import compiled, in_turns, print_header, print_machine, print_row
+from timing import compiled, in_turns, print_row, run_chosen
 
 import cells
 import nnlib as nn
@@ -27,7 +23,7 @@ def tensor(x):
 
 
 def report(case, ours, peers):
-    """nnlib's time, and the time of the fastest of `peers` over it."""
+    """nnlib's time, and the time of each of `peers` over it."""
     seconds = in_turns({"nnlib": ours} | peers, rounds=3)
     ours = seconds.pop("nnlib")
     ratios = ", ".join(f"{name} {time / ours:.2f}x" for name, time in seconds.items())
@@ -200,7 +196,8 @@ def storing():
 
 
 if __name__ == "__main__":
-    cases = (
+    run_chosen(
+        __doc__,
         linear,
         embedding,
         attention,
@@ -210,9 +207,5 @@ if __name__ == "__main__":
         initialising,
         batching,
         storing,
+        header=("Case", "ms", "Time of the others, over nnlib's"),
     )
-    print_machine()
-    print_header("Case", "ms", "Time of the others, over nnlib's")
-    for case in cases:
-        if case.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            case()

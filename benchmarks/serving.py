@@ -1,10 +1,6 @@
-"""Time inference at batch 1 beside onnxruntime, and what narrower numbers gain.
-
-usage: python benchmarks/serving.py [batch_of_one half_precision output_layer]
-"""
+"""Time inference at batch 1 beside onnxruntime, and what narrower numbers gain."""
 
 import logging
-import sys
 import tempfile
 from pathlib import Path
 from statistics import geometric_mean
@@ -16,7 +12,7 @@ import onnxruntime
 import torch
 from onnxruntime.quantization import quantize_dynamic
 from peers import KEY, nnlib_layer, normal, torch_layer, with_backward
-from timing import compiled, in_turns, print_header, print_machine, print_row
+from timing import compiled, in_turns, print_header, print_row, run_chosen
 
 import nnlib as nn
 
@@ -105,7 +101,4 @@ def output_layer():
 
 
 if __name__ == "__main__":
-    print_machine()
-    for table in sys.argv[1:] or ["batch_of_one", "half_precision", "output_layer"]:
-        globals()[table]()
-        print()
+    run_chosen(__doc__, batch_of_one, half_precision, output_layer)

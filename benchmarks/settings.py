@@ -1,18 +1,15 @@
 """Time each setting of the recurrent layers beside the same cell written as a plain scan.
 
 Also a user's cell beside the built-in LSTM, and `remat`. All are forward with backward.
-
-usage: python benchmarks/settings.py [settings costs cells against_xla long_sequence]
 """
 
-import sys
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax.nn import sigmoid
 from peers import KEY, nnlib_layer, normal, with_backward
-from timing import compiled, in_turns, print_header, print_machine, print_row
+from timing import compiled, in_turns, print_header, print_row, run_chosen
 
 import nnlib as nn
 
@@ -215,7 +212,4 @@ def long_sequence():
 
 
 if __name__ == "__main__":
-    print_machine()
-    for table in sys.argv[1:] or ["settings", "costs", "cells", "against_xla", "long_sequence"]:
-        globals()[table]()
-        print()
+    run_chosen(__doc__, settings, costs, cells, against_xla, long_sequence)

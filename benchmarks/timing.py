@@ -1,5 +1,6 @@
 """Timing in turns, so that a machine's drift falls on every contender alike."""
 
+import argparse
 import os
 import platform
 import statistics
@@ -48,6 +49,22 @@ def in_turns(
             if "torch" in str(name).lower():
                 time.sleep(0.025)  # Its threads spin for a while, and would slow the next turn.
     return {name: statistics.median(times) for name, times in turns.items()}
+
+
+def run_chosen(doc, *jobs, header=()):
+    """Run the jobs that the command line names, or else all. With a `header` they share a table."""
+    by_name = {job.__name__: job for job in jobs}
+    parser = argparse.ArgumentParser(description=doc)
+    parser.add_argument("jobs", nargs="*", help=f"some of: {', '.join(by_name)}")
+    names = parser.parse_args().jobs or by_name
+    if unknown := [name for name in names if name not in by_name]:
+        parser.error(f"no such job: {', '.join(unknown)}")
+    print_machine()
+    if header:
+        print_header(*header)
+    for name in names:
+        by_name[name]()
+        print(end="" if header else "\n")
 
 
 def print_machine():

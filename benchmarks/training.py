@@ -244,7 +244,7 @@ def main():
     print_header("Training step", "nnlib, ms", "PyTorch, ms", "PyTorch / nnlib")
     for name, build, sizes in [
         ("Penn Treebank, small", language_model, [50] if tiny else [10_000]),
-        ("Tagger", tagging, [50, 3] if tiny else [9_000, 17]),
+        ("Tagger, without its CRF", tagging, [50, 3] if tiny else [9_000, 17]),
         ("Translation", translating, [50, 50, 3] if tiny else [7_900, 5_900, 14]),
     ]:
         steps = dict(zip(("nnlib", "torch"), build(*sizes), strict=True))

@@ -1,7 +1,4 @@
-"""Time the ways that people use a recurrent layer besides training on a full batch.
-
-usage: python benchmarks/workloads.py [padding streaming ...]
-"""
+"""Time the ways that people use a recurrent layer besides training on a full batch."""
 
 import itertools
 import os
@@ -21,7 +18,7 @@ import torch
 from layers import CPU_SHAPES, measure
 from peers import KEY, normal, with_backward
 from settings import plain_scan
-from timing import compiled, in_turns, print_header, print_machine, print_row
+from timing import compiled, in_turns, print_row, run_chosen
 
 import nnlib as nn
 
@@ -189,9 +186,16 @@ def importing():
 
 
 if __name__ == "__main__":
-    cases = padding, streaming, inference, episodes, thin, eager, compiling, busy_cores, importing
-    print_machine()
-    print_header("Case (an LSTM unless named; T, B, H)", "ms", "Time of the others, over nnlib's")
-    for case in cases:
-        if case.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            case()
+    run_chosen(
+        __doc__,
+        padding,
+        streaming,
+        inference,
+        episodes,
+        thin,
+        eager,
+        compiling,
+        busy_cores,
+        importing,
+        header=("Case (an LSTM unless named; T, B, H)", "ms", "Time of the others, over nnlib's"),
+    )

@@ -103,7 +103,7 @@ def main():
         loss,
         batches,
         optimizer(recipe, batches.steps_per_epoch),
-        steps=(args.epochs or recipe.epochs) * batches.steps_per_epoch,
+        steps=(recipe.epochs if args.epochs is None else args.epochs) * batches.steps_per_epoch,
         state=model.lstm.initial_state(BATCH_SIZE),
         validate=lambda model: {"validation perplexity": perplexity(model, validation)},
     )

@@ -12,13 +12,13 @@ import nnlib as nn
 UNKNOWN = 0
 
 
-def command_line(description):
+def command_line(description, epochs=None):
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", type=Path, help="the folder that holds the files named above")
     parser.add_argument("--checkpoint", type=Path, help="a file to save to and resume from")
-    parser.add_argument("--epochs", type=int, help="in place of the recipe's")
+    parser.add_argument("--epochs", type=int, default=epochs, help="in place of the recipe's")
     parser.add_argument("--seconds", type=float, help="pause after this long")
     return parser
 

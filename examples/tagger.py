@@ -118,7 +118,7 @@ def load(path):
 
 
 def main():
-    parser = command_line(__doc__)
+    parser = command_line(__doc__, EPOCHS)
     parser.add_argument("--output", type=Path, default="tagger.safetensors", help="%(default)s")
     parser.add_argument("--no-crf", action="store_true", help="choose each word's tag alone")
     args = parser.parse_args()
@@ -139,7 +139,7 @@ def main():
         return nn.buckets(examples, BATCH_SIZE, key=jax.random.key(2), shapes=shapes)
 
     training, validation, test = map(batches, parts, (8, 3, 3))
-    steps = (args.epochs or EPOCHS) * training.steps_per_epoch
+    steps = args.epochs * training.steps_per_epoch
     model = train(
         args,
         init(jax.random.key(0), *map(len, ids), not args.no_crf),

@@ -112,7 +112,7 @@ def translate(model, german):
 def main():
     from sacrebleu import corpus_bleu
 
-    args = command_line(__doc__).parse_args()
+    args = command_line(__doc__, EPOCHS).parse_args()
 
     def read_pairs(part):
         sides = [read_lines(args.data / f"{part}.{language}.gz") for language in ("de", "en")]
@@ -143,7 +143,7 @@ def main():
 
     examples = [(encode(de, german) + [END], encode(en, english) + [END]) for de, en in training]
     batches = nn.buckets(examples, BATCH_SIZE, key=jax.random.key(2))
-    steps = (args.epochs or EPOCHS) * batches.steps_per_epoch
+    steps = args.epochs * batches.steps_per_epoch
     model = train(
         args,
         init(jax.random.key(0), len(german), len(english)),

@@ -35,12 +35,13 @@ def beam_search(
 
         score = log probability / (tokens, with eos) ** length_penalty
 
-    `step(tokens, state, context)` returns `(logits, state)`. It is written for the batch and mapped
-    over the beams, which each have their own `state` and share `context`.
+    `step(tokens, state, context)` returns `(logits, state)`, and its first tokens are `bos`. It is
+    written for the batch and mapped over the beams, which each have their own `state` and share
+    `context`.
 
     A hypothesis ends when `eos` is among a step's `beams` best extensions, or at `max_length`. The
     search stops as soon as no open hypothesis could displace an ended one. `tokens` is
-    `[batch, beams, max_length]`; places that no hypothesis fills have score -inf and length 0.
+    `[batch, beams, max_length]`; beams that no hypothesis fills have score -inf and length 0.
 
     `min_length` holds `eos` back for that many tokens, and `no_repeat_ngram=n` lets no n tokens in
     a row occur twice. Neither changes a text's score.

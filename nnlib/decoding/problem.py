@@ -1,6 +1,7 @@
 """What sampling and beam search are given, checked, and what they return."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +11,17 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from cells.checks import Unmet, check_count, describe
 from cells.precision import wide_dtype
-from nnlib.layers.layer import Layer, setting
+from nnlib.layers.layer import setting
 from nnlib.layers.traced import trace
 
 Step = Callable[[Int[Array, " batch"], PyTree, PyTree], tuple[Float[Array, "batch vocab"], PyTree]]
 
 
 class Hypotheses(NamedTuple):
-    """`tokens[..., :length]` is the text, without `bos` and `eos`. The rest is filled with `eos`.
+    """Texts, and their log probabilities as `scores`. A text is `tokens[..., :length]`.
 
-    A length of `max_length` means that the text was cut off.
+    It has no `bos` or `eos`, and a length of `max_length` means that it was cut off. The rest of
+    `tokens` is `eos`, or 0 if there is none, or the blank for `ctc_decode`.
     """
 
     tokens: Int[Array, "*batch max_length"]
@@ -27,7 +29,9 @@ class Hypotheses(NamedTuple):
     scores: Float[Array, "*batch"]
 
 
-class Problem(Layer):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
     step: Step
     state: PyTree
     context: PyTree

@@ -32,9 +32,11 @@ def sample(
 ) -> Hypotheses:
     """Draw each token from softmax(logits / temperature), until every sequence has drawn `eos`.
 
-    `step(tokens, state, context)` returns `(logits, state)`. Where `temperature` is 0 or `key` is
-    None, the likeliest token is taken. `top_k` keeps that many tokens, and `top_p` then keeps the
-    fewest whose probabilities reach it; both keep ties.
+    `step(tokens, state, context)` returns `(logits, state)`. Its first tokens are `bos`, and
+    `context` holds arrays that do not change. With `eos=None` every text has `max_length` tokens.
+
+    Where `temperature` is 0 or `key` is None, the likeliest token is taken. `top_k` keeps that many
+    tokens, and `top_p` then keeps the fewest whose probabilities reach it; both keep ties.
 
     `min_length` holds `eos` back for that many tokens, and `no_repeat_ngram=n` lets no n tokens in
     a row occur twice. If they rule out every token, the text ends with a score of -inf. Otherwise

@@ -126,7 +126,7 @@ def _module_under(prefix: str, state_dict: Mapping[str, Any]) -> dict[str, np.nd
         others = sorted({head.removesuffix("parametrizations.") for head in heads})
         found = f"some only under {others}" if others else f"keys that begin {list(keys)[:8]}"
         raise Unmet(f"recurrent weights under the prefix {prefix!r}", found)
-    return {name: _to_numpy(state_dict[key]) for name, key in own.items()}
+    return {name: to_numpy(state_dict[key]) for name, key in own.items()}
 
 
 def _read_keys(present: list[str], prefix: str) -> tuple[list[str], list[str], int]:
@@ -187,10 +187,11 @@ def _scales(matrices: list[Any]) -> list[np.ndarray]:
     ]
 
 
-def _to_numpy(tensor: Any) -> np.ndarray:
+def to_numpy(tensor: Any) -> np.ndarray:
+    """Of PyTorch's tensor on any device, or of anything that NumPy takes."""
     if not hasattr(tensor, "detach"):
         return np.asarray(tensor)
     # PyTorch does not know NumPy's bfloat16.
     if str(tensor.dtype) == "torch.bfloat16":
-        return _to_numpy(tensor.float()).astype(jnp.bfloat16)
+        return to_numpy(tensor.float()).astype(jnp.bfloat16)
     return (tensor.dequantize() if tensor.is_quantized else tensor).numpy(force=True)

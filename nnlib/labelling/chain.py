@@ -179,7 +179,7 @@ def _expectations_in_logs(chain: Chain) -> Expectations:
 
 
 def _logsumexp(x: Array, axis: int) -> Array:
-    """Where all is -inf, JAX's own has a gradient of NaN."""
+    """Where all is -inf, JAX's own has a gradient of NaN, and this has 0."""
     top = _finite_max(x, axis)
     total = jnp.exp(x - top).sum(axis)
     is_zero = total == 0

@@ -18,13 +18,17 @@ from cells.transforms.sharding import batch_parallel, vary_together
 from nnlib.labelling import chain as chains
 from nnlib.labelling.chain import Chain
 from nnlib.labelling.packing import from_front, to_front
-from nnlib.layers.layer import Initializer, Layer, as_input, check_init, check_single, draw, uniform
+from nnlib.layers.layer import Initializer, Layer, as_input, check_init, check_single, draw
 from nnlib.layers.padding import as_labels, check_padding, live_steps
 from nnlib.ops.numerics import nan_where
 from nnlib.pointwise.rows import keep_rows
 
 Results = tuple[Any, Any]  # An array or None for each step, and one for each sequence.
 Method = Callable[..., Results]
+
+
+def _small_uniform(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    return jax.random.uniform(key, shape, dtype, -0.1, 0.1)
 
 
 class CRF(Layer):
@@ -59,7 +63,7 @@ class CRF(Layer):
     ) -> Self:
         """By default all weights are uniform within ±0.1."""
         check_init(dtype, tags=tags)
-        keys, init = jax.random.split(key, 3), init or uniform(100)
+        keys, init = jax.random.split(key, 3), init or _small_uniform
         start, end = (draw(init, key, (1, tags), dtype)[0] for key in keys[1:])
         return cls(transitions=draw(init, keys[0], (tags, tags), dtype), start=start, end=end)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from cells.checks import Unmet, describe, is_key
+from nnlib.interop.torch_weights import to_numpy
 from nnlib.training.numbers import holds_numbers
 
 Batches = Callable[[int], PyTree] | Iterable[PyTree]
@@ -125,10 +126,7 @@ def _snapshot(leaf: PyTree) -> PyTree:
         if not on_cpu or leaf.weak_type or is_key(leaf):
             return leaf
         return jax.device_put(np.array(leaf), leaf.sharding) if leaf.committed else np.array(leaf)
-    if hasattr(leaf, "detach"):  # PyTorch's, which may be on a GPU or of a dtype that NumPy lacks.
-        leaf = leaf.detach().cpu()
-        leaf = jax.dlpack.from_dlpack(leaf.contiguous()) if "bfloat" in str(leaf.dtype) else leaf
-    array = np.asarray(leaf)
+    array = to_numpy(leaf)
     if not (holds_numbers(array) and hasattr(leaf, "__array__")):
         raise Unmet("batches of arrays and numbers", f"{describe(leaf):.60} in one", TypeError)
     return array.copy()

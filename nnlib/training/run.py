@@ -212,7 +212,10 @@ class Run:
         kept = ""
         if self._file and self._saved_step:
             kept = f" {self._file.path} still holds the first {self._saved_step} steps."
-        hint = "Besides divergence, an id, label or length that is out of range gives NaN."
+        hint = (
+            "Besides divergence, an id, label or length that is out of range gives NaN, "
+            "and labels that a CRF forbids give inf."
+        )
         return FloatingPointError(f"{what}.{kept} {hint}")
 
 
