@@ -15,8 +15,23 @@ from tagger import BATCH_SIZE, features, load, predict
 
 import nnlib as nn
 
-# As the treebank has them: "don't" is "do" and "n't", and "3.14" is one token.
-TOKEN = re.compile(r"\w+(?=n['’]t\b)|n['’]t\b|\b['’]\w+|\d+(?:[.,:]\d+)+|\w+|\S", re.IGNORECASE)
+# Tokens as the treebank has them, where "don't" is "do" and "n't".
+CLITIC = r"(?:n['’]t|['’](?:s|m|d|ll|re|ve))\b"
+KINDS = [
+    r"(?:[a-z]\.){2,}|(?:mrs?|ms|dr|st)\.",  # U.S. and Dr.
+    r"\d+(?:[.,:]\d+)+",
+    CLITIC,
+    rf"(?:(?!{CLITIC})(?:\w|\b['’]\b))+",
+    r"\.+|-+|\S",
+]
+TOKEN = re.compile("|".join(KINDS), re.IGNORECASE)
+
+
+def tokenise(text):
+    """Each line's tokens. Invisible characters, such as soft hyphens, are dropped."""
+    shown = "".join(c for c in text if c.isspace() or unicodedata.category(c) not in ("Cc", "Cf"))
+    lines = unicodedata.normalize("NFC", shown).splitlines()
+    return [tokens for line in lines if (tokens := TOKEN.findall(line))]
 
 
 def tag(model, ids, sentences):
@@ -44,8 +59,10 @@ def main():
         )
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"Cannot read {args.text or 'the input'} as UTF-8 text: {error}") from None
-    lines = unicodedata.normalize("NFC", text).splitlines()
-    if sentences := [tokens for line in lines if (tokens := TOKEN.findall(line))]:
+    if "\0" in text:
+        raise SystemExit("The text holds zero bytes, as UTF-16 does. Save it as UTF-8.")
+    sys.stdout.reconfigure(encoding="utf-8")
+    if sentences := tokenise(text):
         for tokens, tags in zip(sentences, tag(model, ids, sentences), strict=True):
             print(*map("\t".join, zip(tokens, tags, strict=True)), "", sep="\n")
 

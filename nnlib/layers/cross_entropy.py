@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from cells.backends.choice import cpu_kernel
 from cells.backends.job import Target
 from cells.masking import zero_unless
-from cells.precision import for_platform, matmul, operand_dtype, product
+from cells.precision import matmul, operand_dtype, product
 from cells.transforms.forward_mode import with_forward_mode
 from cells.transforms.late_choice import for_target
 from nnlib.ops import pickneglogsoftmax
@@ -42,7 +42,7 @@ def whole(dtype: np.dtype, batch: Batch) -> Array:
 
 
 def by_chunks(batch: Batch) -> Array:
-    return with_forward_mode(_with_gradient, partial(for_platform, _plain_loss))(batch)
+    return with_forward_mode(_with_gradient, _loss)(batch)
 
 
 def plain_sums(platform: str, batch: Batch) -> Sums:
@@ -91,8 +91,7 @@ def _sums(batch: Batch, *, gradients: bool) -> Sums:
     return for_target(run, like, batch)
 
 
-@jax.custom_vjp
-def _with_gradient(batch: Batch) -> Array:
+def _loss(batch: Batch) -> Array:
     return _sums(batch, gradients=False)[0]
 
 
@@ -108,6 +107,7 @@ def _backward(saved: PyTree, d_loss: Array) -> tuple[Batch]:
     return (replace(like, weight=d_weight, bias=d_bias, h=d_h.astype(like.h.dtype)),)
 
 
+_with_gradient = jax.custom_vjp(_loss)
 _with_gradient.defvjp(_forward, _backward)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from cells.checks import Unmet, describe, naming_errors
+from cells.checks import Unmet, check_shape, describe, naming_errors
 from cells.masking import zero_unless
 from cells.precision import wide_dtype
 from cells.quantized import dequantized, for_inference, holds_quantized
@@ -68,6 +68,7 @@ def _mean_loss(
     labels = jnp.where(live, labels.astype(int), 0)
     h = nan_where(((labels < 0) | (labels >= words))[..., None], zero_unless(live[..., None], h))
     bias = jnp.zeros(words, wide) if linear.bias is None else jnp.asarray(linear.bias, wide)
+    check_shape("a bias", bias, (words,))
     batch = vary_together(Batch(jnp.asarray(linear.weight, wide), bias, h, labels, live, smoothing))
     # Chunks would cut across the shards of a batch, and need a known number of rows.
     arrays = jax.tree.leaves(batch)

@@ -68,7 +68,7 @@ def scan(
     given = state, x, as_padding(shape, lengths, mask, reset)
     step = partial(_checked, step, shape[0])
     # An eager call reuses the loop that an earlier one compiled for the same equations.
-    if 0 not in shape and _is_concrete(given):
+    if 0 not in shape and _is_concrete(given) and not jax.config.values["jax_disable_jit"]:
         one_step = jax.eval_shape(partial(jax.tree.map, lambda a: a[:, 0]), x)
         if _is_concrete(traced := trace(step, one_step, state)[0]):
             return _compiled(traced, *given, bool(reverse), bool(remat))

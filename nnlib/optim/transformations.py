@@ -200,6 +200,8 @@ def _step_leaf(
         name: jnp.asarray(x, equations.dtype)
         for name, x in (slots | {"gradient": gradient}).items()
     }
+    if "parameter" in slots:  # Decay would turn -inf, which may forbid a CRF's transition, to NaN.
+        slots["parameter"] = jnp.where(slots["parameter"] == -jnp.inf, 0, slots["parameter"])
     written = equations.run(slots, zero, sealed=False)
     update = jnp.broadcast_to(written["update"], gradient.shape).astype(
         jnp.result_type(float, *own)

@@ -13,29 +13,21 @@ from nnlib.pointwise.rows import put_rows, take_rows
 
 @numpy_promotion()
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
-    """`params + updates` in the parameters' dtypes. A `Scatter` touches only its own rows.
-
-    A weight of -inf, such as a move that a CRF forbids, stays as it is.
-    """
+    """`params + updates` in the parameters' dtypes. A `Scatter` touches only its own rows."""
 
     def apply(parameter: Any, update: Any) -> Array | None:
         if parameter is None:
             return None
         parameter = jnp.asarray(parameter)
         if not isinstance(update, Scatter):
-            return _add(parameter, dense(update))
+            return (parameter + dense(update)).astype(parameter.dtype)
         if update.shape != parameter.shape:
             raise ValueError(
                 f"apply_updates needs a Scatter of its parameter's shape {parameter.shape}, "
                 f"but got {update.shape}."
             )
         update = update.merged()
-        rows = _add(take_rows(parameter, update.indices), update.rows)
+        rows = take_rows(parameter, update.indices) + update.rows
         return put_rows(parameter, update.indices, rows)
 
     return jax.tree.map(apply, params, updates, is_leaf=lambda x: x is None)
-
-
-def _add(weights: Array, update: Array) -> Array:
-    # Weight decay would add +inf to a weight of -inf, and make NaN.
-    return jnp.where(weights == -jnp.inf, weights, (weights + update).astype(weights.dtype))

@@ -15,6 +15,7 @@ from nnlib.training import early_stopping, paths
 from nnlib.training.early_stopping import Best
 from nnlib.training.feeding import Batches, Feed
 from nnlib.training.finite import FiniteCheck
+from nnlib.training.forbidden import Forbidden
 from nnlib.training.freezing import Frozen, Partition
 from nnlib.training.history import History
 from nnlib.training.interrupts import DeferredInterrupts
@@ -50,13 +51,16 @@ class Run:
         self.placement, self.interrupts = placement, DeferredInterrupts()
         self._began = time.monotonic()
         self._partition = Partition(model, frozen)
-        self._train_step = make_step(loss, optimizer, self._partition, placement, has_aux=has_aux)
         self._file = None if path is None else RunFile(path, key, optimizer_kind(optimizer))
 
         trainable, arrays = self._partition.split(model)
         trainable, arrays = _as_arrays("model", (trainable, arrays))
         state = _as_arrays("state", state)
-        fresh = Trained(trainable, jax.jit(optimizer.init)(trainable), state)
+        forbidden = Forbidden(trainable)
+        self._train_step = make_step(
+            loss, optimizer, self._partition, forbidden, placement, has_aux=has_aux
+        )
+        fresh = Trained(trainable, jax.jit(optimizer.init)(forbidden.hidden(trainable)), state)
         self._finite = FiniteCheck(fresh)
         saved = self._resume(fresh._replace(model=self._partition.join(trainable, arrays)))
         self.history, self.best = saved.history, saved.best

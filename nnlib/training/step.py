@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from cells.checks import Unmet, outline
 from nnlib.optim import apply_updates, value_and_grad
+from nnlib.training.forbidden import Forbidden
 from nnlib.training.freezing import Partition
 from nnlib.training.placement import Local, Trained
 from nnlib.training.updating import Optimizer, update
@@ -46,7 +47,13 @@ class Figures(NamedTuple):
 
 
 def make_step(
-    loss: Callable, optimizer: Optimizer, partition: Partition, placement: Local, *, has_aux: bool
+    loss: Callable,
+    optimizer: Optimizer,
+    partition: Partition,
+    forbidden: Forbidden,
+    placement: Local,
+    *,
+    has_aux: bool,
 ) -> Callable[[Carry, list[Array], PyTree, PRNGKeyArray], tuple[Carry, Figures]]:
     """Compile `(carry, frozen arrays, batch, key) -> (carry, figures)`, which works in place."""
 
@@ -60,9 +67,12 @@ def make_step(
         def objective(model: PyTree) -> tuple[Array, tuple[PyTree, dict[str, Array]]]:
             return _unpack(loss(partition.join(model, frozen), *arguments), state, has_aux)
 
+        def value_at(trial: PyTree) -> Array:
+            return objective(forbidden.restored(trial, model))[0]
+
         (value, (new_state, aux)), gradient = value_and_grad(objective, has_aux=True)(model)
         updates, optimizer_state = update(
-            optimizer, gradient, optimizer_state, model, value, lambda model: objective(model)[0]
+            optimizer, gradient, optimizer_state, forbidden.hidden(model), value, value_at
         )
         trained = placement.constrain(
             Trained(apply_updates(model, updates), optimizer_state, new_state)

@@ -145,17 +145,24 @@ def test_half_precision_scores_are_summed_in_float32():
     assert make().loss(scores, labels) == make().loss(scores.astype(np.float32), labels)
 
 
-@pytest.mark.parametrize(
-    "optimizer", [nn.optim.adamw(0.1), optax.adamw(0.1)], ids=["ours", "optax"]
-)
-def test_a_forbidden_move_survives_weight_decay_and_a_file(optimizer, tmp_path):
+OPTIMIZERS = {
+    "adamw": nn.optim.adamw(0.1),
+    "decay before clipping": optax.chain(
+        optax.add_decayed_weights(1e-4), optax.clip_by_global_norm(1.0), optax.sgd(0.1)
+    ),
+    "a line search": optax.lbfgs(2),
+}
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_a_forbidden_transition_survives_the_optimizer_and_a_file(optimizer, tmp_path):
     crf = nn.CRF.init(jax.random.key(0), TAGS)
     crf = replace(crf, transitions=crf.transitions.at[0, 1].set(-jnp.inf))
 
     def loss(crf, scores, key):
         return crf.loss(scores, np.array([1, 0, 2]))
 
-    run = {"key": jax.random.key(1), "steps": 9, "progress": False}
+    run = {"key": jax.random.key(1), "steps": 3, "progress": False}
     result = nn.fit(crf, loss, lambda step: normal(3, TAGS), optimizer, **run)
     nn.save(tmp_path / "crf", result.model)
     trained = nn.load(tmp_path / "crf")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from random_jobs import cpu_kernels
 from recurrent_oracle import assert_close, normal
 from scipy.special import log_softmax
 
@@ -47,6 +48,12 @@ def test_an_exported_program_has_no_kernel_and_a_bias_may_ban_a_word():
     exported = jax.export.export(jax.jit(run))(h)
     assert "nnlib_" not in exported.mlir_module()
     assert_close(exported.call(h), run(h))
+
+
+@pytest.mark.cpu_kernel
+def test_the_kernel_runs_without_a_gradient_too():
+    lowered = jax.jit(nn.linear_cross_entropy).lower(HEAD, normal(6, 5), np.arange(6))
+    assert cpu_kernels(lowered) == {"crossentropy"}
 
 
 def test_forward_mode_second_derivatives_and_vmap_are_those_of_the_two_functions():
@@ -96,4 +103,6 @@ def test_a_bad_label_is_an_error_or_nan():
         nn.linear_cross_entropy(HEAD, h, [0.0, 1.0])
     with pytest.raises(ValueError, match="0 ≤ label_smoothing ≤ 1, but got 10"):
         nn.linear_cross_entropy(HEAD, h, [0, 1], label_smoothing=10)
+    with pytest.raises(ValueError, match=r"a bias of shape \[11\]"):
+        nn.linear_cross_entropy(nn.Linear(weight=HEAD.weight, bias=normal(1)), h, [0, 1])
     assert np.isnan(nn.linear_cross_entropy(HEAD, h, jnp.array([0, -1])))
