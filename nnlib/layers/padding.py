@@ -30,18 +30,24 @@ def as_array(value: Any) -> Any:
         return jnp.asarray(value)
 
 
+def as_mask(mask: ArrayOrList) -> Any:
+    """`as_array`, which refuses a negative entry where it can see one."""
+    array = as_array(mask)
+    if isinstance(array, np.ndarray) and array.dtype != bool and (array < 0).any():
+        needed = "a mask that is 1 at live steps and 0 at dead ones, not an additive one"
+        raise Unmet(needed, array.min())
+    return array
+
+
 def check_padding(
     shape: tuple[int, ...], lengths: Any, mask: Any, axis: int = -1
 ) -> tuple[Any, Any]:
     """`lengths` and `mask` as arrays or None, for sequences of `shape` with time along `axis`."""
     if lengths is not None and mask is not None:
         raise Unmet("lengths or mask", "both")
-    lengths, mask = as_array(lengths), as_array(mask)
+    lengths, mask = as_array(lengths), as_mask(mask)
     if mask is not None:
         check_shape("mask", mask, shape)
-        if isinstance(mask, np.ndarray) and (mask < 0).any():
-            needed = "a mask that is 1 at live steps and 0 at dead ones, not an additive one"
-            raise Unmet(needed, mask.min())
     if lengths is not None:
         batch = list(shape)
         steps = batch.pop(axis)

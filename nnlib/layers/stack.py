@@ -17,8 +17,16 @@ from cells.quantized import is_quantized
 from cells.recur import backend_for
 from cells.weights import Sizes, State, initial_state
 from nnlib.layers.initial_weights import Recipe
-from nnlib.layers.layer import Initializer, Layer, as_input, check_init, check_single, setting
-from nnlib.layers.padding import ArrayOrList, as_array
+from nnlib.layers.layer import (
+    Initializer,
+    Layer,
+    as_input,
+    check_init,
+    check_single,
+    refuse_tuple,
+    setting,
+)
+from nnlib.layers.padding import ArrayOrList, as_array, as_mask
 from nnlib.layers.sequences import as_batch, as_padding, merge_batch
 from nnlib.layers.stack_calls import (
     INSPECT,
@@ -148,8 +156,9 @@ class Stack(Layer):
         The arguments are a call's, with `mask` and `reset` of shape `[B]`. The layer must run
         forwards only.
         """
+        refuse_tuple("x", x)
         check_backend(backend)
-        return run_step(self, as_array(x), state, as_array(mask), as_array(reset), key, backend)
+        return run_step(self, as_array(x), state, as_mask(mask), as_array(reset), key, backend)
 
     def initial_state(self, batch_size: int | Sequence[int] | None = None) -> Any:
         """The state `[B, layers * directions, H]` that sequences start from; None drops B."""

@@ -33,3 +33,12 @@ def test_an_rglru_equals_its_public_cell_on_the_same_weights():
     plain = nn.Recurrent(cell=layer.cell, weights=layer.weights, bidirectional=True)
     # The same equations, perhaps fused in another order.
     np.testing.assert_allclose(layer(x)[0], plain(x)[0], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("layer", [nn.GRU, nn.LRU])
+def test_a_step_refuses_what_a_call_refuses(layer):
+    layer, x = layer.init(KEY, 3, 4), normal(2, 3)
+    with pytest.raises(ValueError, match="step needs a mask .* not an additive one"):
+        layer.step(x, mask=[0, -np.inf])
+    with pytest.raises(TypeError, match="step needs x to be one array"):
+        layer.step((x, x))
