@@ -1,5 +1,6 @@
 """Recurrent layers as float64 NumPy loops over one sequence at a time, and layers to test."""
 
+import os
 from dataclasses import replace
 
 import jax
@@ -11,7 +12,10 @@ from scipy.special import expit
 
 import nnlib as nn
 
+# The compiler's options as users have them, which conftest.py turns off.
 OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+if "xla_cpu_use_fusion_emitters" in os.environ.get("XLA_FLAGS", ""):
+    OPTIMISED["xla_cpu_use_fusion_emitters"] = True
 
 
 def slstm(memory, z, i, f, o, np=jnp):
@@ -118,6 +122,12 @@ def assert_close(actual, expected, tolerance=2e-5):
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
         assert a.shape == b.shape
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def scratch_bytes(function, *arguments):
+    """The temporary memory of `function`, compiled as users compile it."""
+    compiled = jax.jit(function).lower(*arguments).compile(OPTIMISED)
+    return compiled.memory_analysis().temp_size_in_bytes
 
 
 def dense(recurrent, H, P):

@@ -1,4 +1,4 @@
-"""Imports point one way, those inside functions too."""
+"""Imports point one way, those inside functions too, and importing nnlib is cheap."""
 
 import ast
 import graphlib
@@ -54,13 +54,6 @@ def test_packages_import_only_those_below_them():
     assert not [(a, b) for a in GRAPH for b in GRAPH[a] if level(b) > level(a)]
 
 
-def test_importing_nnlib_loads_nothing_slow():
-    slow = {"optax", "llvmlite", "matplotlib", "onnx", "jax.experimental.pallas"}
-    script = "import sys, nnlib; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
-    assert not slow & set(loaded.split())
-
-
 @pytest.mark.parametrize("name", ["cells.py", "cells/__init__.py"])
 def test_a_users_own_cells_module_is_named(name, tmp_path):
     (path := tmp_path / name).parent.mkdir(exist_ok=True)
@@ -76,7 +69,8 @@ def test_importing_starts_no_device_and_loads_nothing_heavy():
     script = """
 import sys, nnlib
 from jax._src import xla_bridge
-heavy = {"jax.experimental.pallas", "optax", "chex", "matplotlib", "torch", "onnx", "tqdm"}
+heavy = {"jax.experimental.pallas", "optax", "chex", "matplotlib", "torch", "onnx"}
+heavy |= {"llvmlite", "tqdm"}
 print(xla_bridge.backends_are_initialized(), heavy & set(sys.modules))
 """
     assert run_python("-c", script) == "False set()\n"

@@ -47,7 +47,7 @@ def test_value_is_the_formula_and_gradients_are_its_differences(name):
     args = operands(blocks, np.float64)
     with jax.enable_x64():
         np.testing.assert_allclose(operator(*args), oracle(*args), atol=1e-14)
-        check_grads(operator, args, order=2, modes=["fwd", "rev"])
+        check_grads(jax.jit(operator), args, order=2, modes=["fwd", "rev"])
 
 
 @pytest.mark.parametrize("name", MASKED)

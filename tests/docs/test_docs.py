@@ -33,4 +33,5 @@ def test_a_notebook_runs_and_is_committed_with_its_plots(path, tmp_path, monkeyp
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()

@@ -1,15 +1,15 @@
 """Linear recurrences, losses and decoders on a sharded batch, in each of JAX's three ways."""
 
-import re
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from child_process import run_python
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 from linear_oracle import assert_close, random_like
 from recurrent_oracle import normal
+from sharded_gradients import sharded_gradient
 
 import nnlib as nn
 
@@ -26,7 +26,7 @@ def loss(layers, x, lengths):
     return mean * len(x) + sum(jnp.sin(each).sum() for each in results)
 
 
-def check_sharded_gradients():
+def check_sharded_gradients(ways):
     def init(key):
         return [layer.init(key, 3, 4) for layer in (nn.LRU, nn.MLSTM)] + [
             nn.CRF.init(key, 3),
@@ -36,22 +36,16 @@ def check_sharded_gradients():
     layers = random_like(jax.eval_shape(init, jax.random.key(0)), 0)
     x, lengths = normal(4, 2, 3), np.arange(4) % 2 + 1
     expected = jax.jit(jax.grad(loss, (0, 1)))(layers, x, lengths)
-    for kind in ["auto", "explicit", "manual"]:
-        axis_type = AxisType.Explicit if kind == "explicit" else AxisType.Auto
-        mesh, function = jax.make_mesh((2,), ("data",), (axis_type,)), loss
-        if kind == "manual":
-            specs = {"in_specs": (P(), P("data"), P("data")), "out_specs": P()}
-            function = jax.shard_map(lambda *a: jax.lax.psum(loss(*a), "data"), mesh=mesh, **specs)
-        batch = jax.device_put((x, lengths), NamedSharding(mesh, P("data")))
-        compiled = jax.jit(jax.grad(function, (0, 1))).lower(layers, *batch).compile()
-        assert_close(compiled(layers, *batch), expected, 1e-4)
-        moves = re.findall(r" (all-gather|all-to-all|collective-permute)\(", compiled.as_text())
-        assert not moves, f"{kind} sharding moves activations: {moves}"
+    for way in ways:
+        gradients, moves = sharded_gradient(way, loss, layers, x, lengths)
+        assert_close(gradients, expected, 1e-4)
+        assert not moves, f"{way} sharding moves activations: {moves}"
 
 
-def test_a_sharded_batch_gives_the_same_gradients_and_stays_where_it_is():
-    run_python(__file__, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+@pytest.mark.parametrize("ways", ["explicit", pytest.param("auto manual", marks=pytest.mark.slow)])
+def test_a_sharded_batch_gives_the_same_gradients_and_stays_where_it_is(ways):
+    run_python(__file__, *ways.split(), JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
 
 
 if __name__ == "__main__":
-    check_sharded_gradients()
+    check_sharded_gradients(sys.argv[1:])

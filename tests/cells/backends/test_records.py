@@ -153,7 +153,6 @@ def test_the_cpu_kernel_needs_a_record_only_where_ci_does_not_run_it(monkeypatch
     here = {"kernel": "native", "device": records.device_models(Target("cpu"))[0]}
 
     def runs_the_kernel():
-        jax.clear_caches()
         in_program = bool(cpu_kernels(jax.jit(lambda x: layer(x)).lower(x)))
         assert in_program == (layer.backend_for(x).name == "native")
         return in_program

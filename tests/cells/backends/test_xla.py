@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_jobs import evaluate, random_job
-from recurrent_oracle import assert_close, make, settings_of_a_step
+from recurrent_oracle import assert_close, make, scratch_bytes, settings_of_a_step
 
 from cells.backends import xla
 from cells.backends.job import Target
@@ -36,7 +36,7 @@ JOB = random_job(make("lstm"), Timeline())
 )
 def test_no_tuning_changes_the_result(kind, time, tuning, tolerance):
     job = random_job(make(kind), time)
-    assert_close(evaluate(job, (xla, tuning)), evaluate(job), tolerance)
+    assert_close(evaluate(job, (xla, tuning)), evaluate(job, options={}), tolerance)
 
 
 @settings(max_examples=3)
@@ -82,7 +82,7 @@ def test_blocks_fill_a_chunk_and_few_steps_run_twice(steps, platform):
 @pytest.mark.parametrize("backend", ["xla", "auto"])
 def test_inference_saves_no_residuals(backend):
     layer, x = make("lstm", 64, 64, time_major=True), jax.ShapeDtypeStruct((4096, 16, 64), F32)
-    compiled = jax.jit(lambda f, x: f(x, backend=backend)).lower(layer, x).compile()
+    scratch = scratch_bytes(lambda f, x: f(x, backend=backend), layer, x)
     # Residuals alone would be five times the output. An accelerator projects all steps at once.
     limit = 2 if jax.default_backend() == "cpu" else 6.5
-    assert compiled.memory_analysis().temp_size_in_bytes < limit * 4 * x.size
+    assert scratch < limit * 4 * x.size

@@ -1,6 +1,7 @@
 """Both directions in one pass equal two layers of one direction, as a GPU runs them too."""
 
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,10 @@ X = np.where(MASK[..., None], normal(3, 3, 3, seed=4), np.nan)
 
 
 @pytest.fixture
-def as_for_a_gpu(monkeypatch):
-    monkeypatch.setattr(sharding, "lowering_target", lambda *_: Target("cuda"))
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
+def as_for_a_gpu():
+    with mock.patch.object(sharding, "lowering_target", return_value=Target("cuda")) as target:
+        yield
+    assert target.called, "the program came from a cache"
 
 
 def together(layer, x, state):

@@ -1,7 +1,9 @@
 """JAX's transformations, nested up to three deep around a layer, against the plain scan.
 
 Each maps a function `f(layer, x, choice)`, whose result is shaped like `x`, to another such.
-To run every nesting, which takes about an hour of one core: python test_nesting.py 0 3000
+To run every nesting, which takes about an hour of one core:
+
+JAX_NUM_CPU_DEVICES=2 PYTHONPATH=tests python tests/cells/transforms/test_nesting.py 0 2000
 """
 
 import itertools
@@ -118,12 +120,13 @@ NESTINGS = [
 ]
 random.Random(0).shuffle(NESTINGS)
 # These have gone wrong before, so every sample starts with them.
-NESTINGS[:0] = [
+ONCE_WRONG = [
     ("vmap_predicates", "grad", "cond"),
     ("grad", "grad", "scan"),
     ("jvp", "scan", "grad"),
     ("grad", "shard_map", "vmap_inputs"),
 ]
+NESTINGS[:0] = ONCE_WRONG
 EXTRAS = [{}, {}, {}, {"learn_initial_state": True}, {"heads": 3, "bias": False}, {"zoneout": 0.2}]
 
 
@@ -136,7 +139,7 @@ def call(backend, flags, layer, x, choice):
 
 def check(seed):
     names, rng = NESTINGS[seed % len(NESTINGS)], random.Random(seed)
-    backend = "auto" if seed < 4 else rng.choice(["auto", "auto", "native", "xla"])
+    backend = "auto" if seed < len(ONCE_WRONG) else rng.choice(["auto", "auto", "native", "xla"])
     settings = {name: rng.random() < 0.25 for name in ("reverse", "time_major", "remat")}
     kind, extra = rng.choice(["lstm", "gru", "rnn", "scattered", "decaying"]), rng.choice(EXTRAS)
     extra = {} if kind == "decaying" and "heads" in extra else extra
@@ -173,9 +176,13 @@ def expected_kernels(names, backend):
 
 
 @pytest.mark.cpu_kernel
-def test_a_sample_of_nestings_equals_the_plain_scan():
-    printed = run_python(__file__, 0, 24, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")
-    assert len(printed.splitlines()) == 24
+@pytest.mark.parametrize(
+    ("start", "stop"),
+    [(0, len(ONCE_WRONG)), pytest.param(len(ONCE_WRONG), 24, marks=pytest.mark.slow)],
+)
+def test_a_sample_of_nestings_equals_the_plain_scan(start, stop):
+    printed = run_python(__file__, start, stop, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")
+    assert len(printed.splitlines()) == stop - start
 
 
 if __name__ == "__main__":

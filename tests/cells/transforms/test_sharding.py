@@ -1,6 +1,5 @@
 """A batch sharded over four devices, in each of JAX's three ways of sharding it."""
 
-import re
 from functools import partial
 
 import jax
@@ -11,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from random_jobs import cpu_kernels
 from recurrent_oracle import assert_close, make, normal
+from sharded_gradients import sharded_gradient
 
 import cells
 import nnlib as nn
@@ -27,19 +27,10 @@ def loss(layer, x, lengths):
 def check_sharded_gradients():
     layer, x, lengths = make("lstm", bidirectional=True), normal(8, 5, 3), np.arange(8) % 6
     expected = jax.jit(jax.grad(loss, (0, 1)))(layer, x, lengths)
-    for kind in ["auto", "explicit", "manual"]:
-        mesh = jax.make_mesh(
-            (4,), ("data",), (AxisType.Explicit if kind == "explicit" else AxisType.Auto,)
-        )
-        function = loss
-        if kind == "manual":
-            specs = {"in_specs": (P(), P("data"), P("data")), "out_specs": P()}
-            function = jax.shard_map(lambda *a: jax.lax.psum(loss(*a), "data"), mesh=mesh, **specs)
-        batch = jax.device_put((x, lengths), NamedSharding(mesh, P("data")))
-        compiled = jax.jit(jax.grad(function, (0, 1))).lower(layer, *batch).compile()
-        assert_close(compiled(layer, *batch), expected)
-        moves = re.findall(r" (all-gather|all-to-all|collective-permute)\(", compiled.as_text())
-        assert not moves, f"{kind} sharding moves activations: {moves}"
+    for way in "auto", "explicit", "manual":
+        gradients, moves = sharded_gradient(way, loss, layer, x, lengths)
+        assert_close(gradients, expected)
+        assert not moves, f"{way} sharding moves activations: {moves}"
 
 
 def check_plain_input_beside_arrays_on_a_mesh():
@@ -78,14 +69,10 @@ def check_vmap_and_forward_mode_over_an_explicit_axis():
 
         return jax.grad(f)(x), jax.jvp(f, [x], [x])
 
-    for arguments, axes in ((layer, x), (None, 0)), ((layers, x), 0):
-        mapped = jax.jit(jax.vmap(each, axes))
-        placed = arguments[0] if axes else jax.device_put(layers, NamedSharding(mesh, P("data")))
-        assert_close(
-            mapped(placed, jax.device_put(x, NamedSharding(mesh, P("data")))),
-            mapped(*arguments),
-            1e-4,
-        )
+    split_layers, split_x = jax.device_put((layers, x), NamedSharding(mesh, P("data")))
+    over_inputs, over_both = jax.jit(jax.vmap(each, (None, 0))), jax.jit(jax.vmap(each))
+    assert_close(over_inputs(layer, split_x), over_inputs(layer, x), 1e-4)
+    assert_close(over_both(split_layers, split_x), over_both(layers, x), 1e-4)
 
 
 def check_a_second_batch_axis_and_a_scan_on_an_explicit_mesh():

@@ -50,6 +50,7 @@ def test_a_kernel_that_passes_is_timed_and_recorded():
     assert "Not run: JAX finds no device" in report["hopper"]
 
 
+@pytest.mark.slow
 def test_each_fault_is_reported_and_recorded_and_the_next_kernel_still_runs():
     faults = {"crashes": "Segmentation fault", "raises": "ILLEGAL", "differs": "error 0.001,"}
     status, report = check(*faults, "refuses")
@@ -60,6 +61,7 @@ def test_each_fault_is_reported_and_recorded_and_the_next_kernel_still_runs():
     assert "Not run: it needs another processor" in report["refuses"] and not record_of("refuses")
 
 
+@pytest.mark.slow
 def test_a_kernel_that_hangs_is_ended_and_recorded():
     status, report = check("hangs", "--timeout", "3")
     assert status == 1 and "no answer in 3 seconds" in report["hangs"]

@@ -111,7 +111,9 @@ FREE = {"input_names": ["x"], "dynamic_axes": {"x": {1: "batch"}}}
         ("transposed", False, {"keep_initializers_as_inputs": True, **FREE}),
         ("transposed", True, FREE),
         ("added to zeros", False, {"opset_version": 11}),
-        ("added to zeros", False, {"dynamo": True, "optimize": False}),
+        pytest.param(
+            "added to zeros", False, {"dynamo": True, "optimize": False}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_what_pytorch_exports_is_reproduced_or_refused(spread, packed, options):

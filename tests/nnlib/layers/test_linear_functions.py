@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from linear_oracle import assert_close, assert_matches, flags, loop, poisoned, random_like
 from random_jobs import cpu_kernels
-from recurrent_oracle import normal
+from recurrent_oracle import normal, scratch_bytes
 from scipy.signal import lfilter
 
 import nnlib as nn
@@ -165,7 +165,7 @@ def test_attention_keeps_a_state_a_chunk_and_not_a_step():
     def scratch(steps):
         inputs, state = jax.eval_shape(lambda: attention_inputs(1, steps, 1, 64, 64))
         loss = jax.grad(lambda given: jnp.sin(attend(*given)[0]).sum())
-        return jax.jit(loss).lower([*inputs, state]).compile().memory_analysis().temp_size_in_bytes
+        return scratch_bytes(loss, [*inputs, state])
 
     assert scratch(4096) < 4096 * 64 * 64 * 4 / 10
 

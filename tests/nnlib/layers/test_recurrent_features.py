@@ -180,6 +180,7 @@ def test_heads_store_a_share_and_each_gates_block_is_orthogonal():
     assert len(np.unique(blocks[:, 0, 0])) == 8
 
 
+@pytest.mark.slow
 def test_orthogonal_draws_for_many_seeds_finish_on_two_threads_and_equal_single_ones():
     script = """
 import jax, numpy as np, nnlib as nn

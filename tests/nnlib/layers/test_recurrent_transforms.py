@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from recurrent_oracle import assert_close, make, normal, random_like, random_state
+from recurrent_oracle import assert_close, make, normal, random_like, random_state, scratch_bytes
 
 import nnlib as nn
 
@@ -43,9 +43,8 @@ def test_vmap_over_sequences_is_a_batch(time_major):
 
 def test_vmap_over_inputs_builds_no_weight_gradient_for_each_example():
     layer, x = make("lstm", 64, 64), normal(128, 2, 64)
-    gradient = jax.jit(jax.grad(lambda layer, x: jax.vmap(partial(loss, layer))(x).sum()))
-    scratch = gradient.lower(layer, x).compile().memory_analysis().temp_size_in_bytes
-    assert scratch < 128 * layer.weights[0].input.nbytes / 4
+    gradient = jax.grad(lambda layer, x: jax.vmap(partial(loss, layer))(x).sum())
+    assert scratch_bytes(gradient, layer, x) < 128 * layer.weights[0].input.nbytes / 4
 
 
 @pytest.mark.parametrize("backend", ["auto", "xla"])
@@ -126,8 +125,7 @@ def test_remat_scratch_grows_as_the_square_root_of_the_length():
     def scratch(steps, remat):
         layer = make("lstm", 32, 32, remat=remat, reverse=True)
         x = jax.ShapeDtypeStruct((4, steps, 32), jnp.float32)
-        pulled = jax.jit(lambda f, x, d: jax.vjp(lambda f, x: f(x)[0], f, x)[1](d))
-        return pulled.lower(layer, x, x).compile().memory_analysis().temp_size_in_bytes
+        return scratch_bytes(lambda f, x, d: jax.vjp(lambda f, x: f(x)[0], f, x)[1](d), layer, x, x)
 
     short, long = scratch(4_000, True), scratch(64_000, True)
     assert long < 5 * short and long < scratch(64_000, False) / 20

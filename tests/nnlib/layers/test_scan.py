@@ -9,9 +9,8 @@ import pytest
 from child_process import run_python
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
-from recurrent_oracle import assert_close, make, normal, random_state
+from recurrent_oracle import assert_close, make, normal, random_state, scratch_bytes
+from sharded_gradients import mesh_for, sharded_gradient
 
 import nnlib as nn
 
@@ -163,7 +162,7 @@ def test_remat_needs_far_less_scratch():
             step = lambda x, h: (None, jnp.tanh(h @ w + x))  # noqa: E731
             return nn.scan(step, jnp.ones((4, 64)), x, lengths=[410, 3, 0, 9], remat=remat)[1].sum()
 
-        return jax.jit(jax.grad(loss)).lower(w).compile().memory_analysis().temp_size_in_bytes
+        return scratch_bytes(jax.grad(loss), w)
 
     assert scratch(True) < scratch(False) / 5
 
@@ -187,39 +186,6 @@ def test_a_bad_argument_is_named(change, message):
         nn.scan(**good | {"lengths": [3, 1]} | change)
 
 
-def check_sharded_gradients():
-    mask = np.arange(5) < np.array([[0], [0], [5], [2]])
-    w, *batch = *problem(mask), mask
-
-    def masked(w, u, state, mask):
-        return loss(w, u, state, mask=mask, reset=u[..., 0] > 1.5)
-
-    expected = jax.jit(jax.grad(masked))(w, *batch)
-    for kind in ["auto", "explicit", "manual", "unchecked"]:
-        axis = AxisType.Explicit if kind == "explicit" else AxisType.Auto
-        mesh, function = jax.make_mesh((2,), ("data",), (axis,)), masked
-        if kind in ("manual", "unchecked"):
-            specs = {
-                "in_specs": (P(), *[P("data")] * 3),
-                "out_specs": P(),
-                "check_vma": kind == "manual",
-            }
-            function = jax.shard_map(
-                lambda *a: jax.lax.psum(masked(*a), "data"), mesh=mesh, **specs
-            )
-        with jax.set_mesh(mesh):
-            placed = jax.device_put(batch, NamedSharding(mesh, P("data")))
-            assert_close(jax.jit(jax.grad(function))(w, *placed), expected)
-
-
-def test_a_sharded_batch_gives_the_same_gradients():
-    run_python(__file__, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")
-
-
-if __name__ == "__main__":
-    check_sharded_gradients()
-
-
 def test_an_eager_call_compiles_once_and_still_sees_what_the_step_closes_over(caplog):
     def totals(weight):
         def step(x, total):
@@ -233,3 +199,24 @@ def test_an_eager_call_compiles_once_and_still_sees_what_the_step_closes_over(ca
         second = totals(weights[1])
     assert (first.item(), second.item()) == (2, 10) and "Compiling" not in caplog.text
     assert jax.grad(lambda weight: totals(weight)[0])(3.0) == 2
+
+
+def check_sharded_gradients():
+    mask = np.arange(5) < np.array([[0], [0], [5], [2]])
+    w, *batch = *problem(mask), mask
+
+    def masked(w, u, state, mask):
+        return loss(w, u, state, mask=mask, reset=u[..., 0] > 1.5)
+
+    expected = jax.jit(jax.grad(masked, (0, 1)))(w, *batch)
+    for way in "auto", "explicit", "manual", "unchecked":
+        with jax.set_mesh(mesh_for(way)):  # JAX needs it for the gradient of `step`'s product.
+            assert_close(sharded_gradient(way, masked, w, *batch)[0], expected)
+
+
+def test_a_sharded_batch_gives_the_same_gradients():
+    run_python(__file__, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")
+
+
+if __name__ == "__main__":
+    check_sharded_gradients()

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
+from recurrent_oracle import OPTIMISED, scratch_bytes
 from scipy import special
 
 import nnlib as nn
@@ -16,7 +17,7 @@ import nnlib as nn
 
 def optimised(function):
     """Large reductions then go to a library with arithmetic of its own."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 3})
+    return jax.jit(function, compiler_options=OPTIMISED)
 
 
 def value_and_gradients(function, *arrays, jit=jax.jit):
@@ -194,8 +195,7 @@ def test_cross_entropy_needs_no_more_scratch_memory_than_optax():
     scores, labels = jax.ShapeDtypeStruct((2000, 32_000), np.float32), np.zeros(2000, np.int32)
 
     def scratch(loss):
-        step = optimised(jax.value_and_grad(lambda x, labels: loss(x, labels).mean()))
-        return step.lower(scores, labels).compile().memory_analysis().temp_size_in_bytes
+        return scratch_bytes(jax.value_and_grad(lambda *a: loss(*a).mean()), scores, labels)
 
     assert scratch(nn.pickneglogsoftmax) <= scratch(optax.softmax_cross_entropy_with_integer_labels)
 

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from recurrent_oracle import OPTIMISED
 
 import nnlib as nn
 
-OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 RNG = np.random.default_rng(0)
 TABLE, WEIGHT = np.float32(RNG.normal(size=(7, 3))), np.float32(RNG.normal(size=(3, 3)))
 IDS = np.array([[5, 1, 5], [0, 2, 1]])

@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from recurrent_oracle import OPTIMISED
 
 import nnlib as nn
 
-OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 RNG = np.random.default_rng(0)
 PARAMS = {"w": RNG.normal(size=(4, 2)).astype(np.float32), "b": np.float32(0.5), "none": None}
 GRADIENTS = jax.tree.map(lambda p: RNG.normal(size=(5, *p.shape)).astype(np.float32), PARAMS)

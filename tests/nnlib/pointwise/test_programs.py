@@ -5,11 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from recurrent_oracle import OPTIMISED
 
 import nnlib as nn
 from nnlib.pointwise import rounding
 
-OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 DTYPES = [np.float32, np.float64, jnp.bfloat16, np.float16]
 WRITTEN, READ = ["a", "b", "c"], ["x", "rate"]
 POSITIONS = {slot: position for position, slot in enumerate(WRITTEN + READ)}

@@ -92,6 +92,7 @@ def test_four_devices_match_one_and_only_sum_gradients(alone, tmp_path):
         assert {"3,3"} <= set(re.findall(r"\[(.*?)\]", results)) <= {"", "3", "2,3", "3,2", "3,3"}
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_and_only_the_first_writes(alone, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

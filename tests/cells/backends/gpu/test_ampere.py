@@ -22,7 +22,6 @@ from hypothesis import strategies as st
 from recurrent_oracle import assert_close, random_like, run_batch, settings_of_a_step
 
 pytestmark = new_enough
-slow = pytest.mark.gpu_compile
 on_ampere = partial(interpreted, partial(with_gradients, "ampere"))
 
 
@@ -83,7 +82,7 @@ def test_float32_is_as_exact_as_tf32_at_any_magnitude():
 
 @pytest.mark.parametrize(
     ("dtype", "missing"),
-    [("bfloat16", 0), *(pytest.param("float32", n, marks=slow) for n in (0, 1))],
+    [("bfloat16", 0), *(pytest.param("float32", n, marks=pytest.mark.gpu_compile) for n in (0, 1))],
 )
 def test_a_missing_barrier_is_caught(monkeypatch, dtype, missing):
     """A float32 step has two barriers, and a half-precision step has one."""
@@ -102,7 +101,7 @@ def test_a_missing_barrier_is_caught(monkeypatch, dtype, missing):
         interpreted(lambda x: layer(x, backend="ampere"), x)
 
 
-@slow
+@pytest.mark.gpu_compile
 @pytest.mark.parametrize("seed", range(2))
 @settings(max_examples=4)
 @given(st.data())
@@ -119,7 +118,7 @@ def test_any_step_that_is_pointwise_after_one_product_matches_the_float64_scan(s
     assert_matches_float64(on_ampere(*arguments), *arguments, tolerance=1e-2)
 
 
-@slow
+@pytest.mark.gpu_compile
 def test_peepholes_heads_and_both_kinds_of_noise_combine():
     options = {"peephole": True, "heads": 2, "zoneout": 0.3, "recurrent_dropout": 0.25}
     *arrays, flags = case("lstm", 4, 9, 70, "float32", learn_initial_state=True, **options)

@@ -60,15 +60,16 @@ def emulated_kernel(name, cell):
     return {"forward": forward, "backward": backward}[name]
 
 
-@pytest.fixture
-def pretend_hopper(monkeypatch):
-    monkeypatch.setattr(passes, "kernel", emulated_kernel)
+@pytest.fixture(scope="module")
+def pretend_hopper():
     unsupported_reason = hopper.unsupported_reason
-    monkeypatch.setattr(
-        hopper, "unsupported_reason", lambda job, _: unsupported_reason(job, Target("cuda"))
-    )
-    monkeypatch.setattr(requirements, "OLDEST_JAX", (0,))
-    yield
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passes, "kernel", emulated_kernel)
+        patch.setattr(
+            hopper, "unsupported_reason", lambda job, _: unsupported_reason(job, Target("cuda"))
+        )
+        patch.setattr(requirements, "OLDEST_JAX", (0,))
+        yield
     jax.clear_caches()
 
 

@@ -120,6 +120,7 @@ def jobs(draw):
 tunings = st.builds(Tuning, st.integers(1, MOST_THREADS), st.integers(1, 3), st.integers(1, 40))
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(job=jobs(), tuning=tunings, in_turn=st.booleans())
 def test_any_job_stays_inside_its_arrays_and_uses_no_rubbish(job, tuning, in_turn):

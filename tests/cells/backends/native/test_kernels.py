@@ -1,7 +1,7 @@
 """The CPU kernels against the plain scan, for each way of dividing the work."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -41,12 +41,18 @@ def job_and_kernel(case):
     return random_job(layer, time, batch=batch), (native, tuning)
 
 
+@cache
+def by_the_plain_scan(case):
+    return evaluate(job_and_kernel(case)[0], options={})
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_no_tuning_changes_the_result(case):
     job, kernel = job_and_kernel(case)
-    assert_close(evaluate(job, kernel), evaluate(job), TOLERANCE)
+    assert_close(evaluate(job, kernel), by_the_plain_scan(case), TOLERANCE)
 
 
+@pytest.mark.slow
 def test_more_threads_than_cores_and_the_other_vector_width_give_the_same():
     # XLA sizes its pool, and the kernels their vectors, once in a process.
     script = f"""
@@ -62,7 +68,7 @@ for case in "groups", "several blocks":
 @pytest.mark.parametrize("case", ["one thread", "columns", "stages", "two products"])
 def test_either_pass_may_run_on_xla_instead(case):
     job, kernel = job_and_kernel(case)
-    plain, expected = (xla, xla.tune(job, Target("cpu"))), evaluate(job)
+    plain, expected = (xla, xla.tune(job, Target("cpu"))), by_the_plain_scan(case)
     assert_close(evaluate(job, kernel, plain), expected, TOLERANCE)
     assert_close(evaluate(job, plain, kernel), expected, TOLERANCE)
 

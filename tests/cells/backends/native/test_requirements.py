@@ -101,6 +101,7 @@ def test_a_containers_cpu_quota_limits_the_threads(quota, threads, monkeypatch):
     assert native.tune(job, Target("cpu")).threads == threads
 
 
+@pytest.mark.slow
 def test_a_cell_keeps_little_memory_besides_its_machine_code():
     script = """
 import gc, jax, numpy as np, nnlib as nn

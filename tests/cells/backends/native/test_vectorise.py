@@ -41,23 +41,29 @@ FUNCTIONS = {
 }
 
 
-def through_kernel(function, *points):
-    """A cell's gates are their biases, so each unit evaluates `function` at one point."""
+def through_kernel(function, *points, parts=1):
+    """A cell's gates are their biases, so each unit evaluates `function` at one point.
+
+    Many points go in `parts`, because the weights grow as the square of their number.
+    """
     cell = nn.Cell(lambda memory, *x: (function(*x), memory), (None,) * len(points))
-    bias = np.concatenate(points)
-    zeros = np.zeros((len(points[0]), len(bias)), np.float32)
-    weights = cells.RecurrentWeights(zeros[:1], zeros, bias)
-    return cells.recur(cell, weights, jnp.zeros((1, 1, 1)), backend="native")[1][1][0]
+
+    def run(part):
+        zeros = np.zeros((part.shape[1], part.size), np.float32)
+        weights = cells.RecurrentWeights(zeros[:1], zeros, part.ravel())
+        return cells.recur(cell, weights, jnp.zeros((1, 1, 1)), backend="native")[1][1][0]
+
+    return np.hstack([run(part) for part in np.hsplit(np.stack(points), parts)])
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions_are_within_three_roundings_and_right_at_the_edges(name):
     function, oracle = FUNCTIONS[name]
-    parts = [through_kernel(function, part) for part in np.split(POINTS, 10)]
+    result = through_kernel(function, POINTS, parts=10)
     with np.errstate(all="ignore"):
         expected = oracle(np.float64(POINTS)).astype(np.float32)
     # XLA's threads flush subnormal numbers to zero.
-    np.testing.assert_allclose(np.concatenate(parts), expected, rtol=3 * 2.0**-23, atol=3e-38)
+    np.testing.assert_allclose(result, expected, rtol=3 * 2.0**-23, atol=3e-38)
 
 
 def test_powers_are_within_three_roundings_for_any_size_of_result():
