@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+from recurrent_oracle import random_like
 from scipy.special import expit
 
 
@@ -122,16 +123,6 @@ def poisoned(x, mask):
     if x is None or mask is None:
         return x
     return np.where(mask.reshape(*mask.shape, *[1] * (x.ndim - 2)), x, np.nan).astype(x.dtype)
-
-
-def random_like(tree, seed):
-    rng = np.random.default_rng(seed)
-
-    def draw(x):
-        real, imaginary = rng.normal(size=(2, *x.shape))
-        return (real + 1j * imaginary if np.iscomplexobj(x) else real).astype(x.dtype)
-
-    return jax.tree.map(draw, tree)
 
 
 def assert_close(actual, expected, tolerance=2e-5):

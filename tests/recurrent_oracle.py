@@ -104,7 +104,20 @@ def settings_of_a_step(draw, kinds=("lstm", "gru", "rnn", *CELLS), head_sizes=(3
 
 def random_like(tree, seed=0, scale=1.0):
     rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda x: (scale * rng.normal(size=x.shape)).astype(x.dtype), tree)
+
+    def draw(x):
+        values = rng.normal(size=x.shape)
+        if np.iscomplexobj(x):
+            values = values + 1j * rng.normal(size=x.shape)
+        return (scale * values).astype(x.dtype)
+
+    return jax.tree.map(draw, tree)
+
+
+def drawn(init, *arguments, **options):
+    """What `init` makes, with every parameter drawn by NumPy, because that compiles nothing."""
+    shapes = jax.eval_shape(lambda: init(jax.random.key(0), *arguments, **options))
+    return random_like(shapes, scale=0.5)
 
 
 def random_state(layer, batch=None):
@@ -122,6 +135,11 @@ def assert_close(actual, expected, tolerance=2e-5):
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
         assert a.shape == b.shape
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def assert_close_with_dtypes(actual, expected, rtol=1e-7, atol=1e-5):
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, rtol, atol, strict=True)
 
 
 def scratch_bytes(function, *arguments):

@@ -98,7 +98,7 @@ def test_bad_operands_are_named():
         cells.gru_step(state.astype(int), xw, su, b)
 
 
-def test_second_derivatives_in_a_scan_whose_other_step_is_a_constant():
+def test_second_derivatives_are_right_in_a_scan_whose_other_step_is_a_constant():
     state, *rest = operands(3, np.float64)
 
     def looped(scale):

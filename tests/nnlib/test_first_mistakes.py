@@ -57,7 +57,7 @@ def test_what_cannot_be_checked_gives_nan():
     assert np.isnan(nn.binary_log_loss(jnp.array([2.0, 0.5]), jnp.ones(2)))
 
 
-def test_their_deliberate_neighbours_still_work():
+def test_deliberate_calls_that_resemble_a_slip_still_work():
     every_pair = nn.pickneglogsoftmax(X[:, :1], LABELS[None])
     assert_close(every_pair, -jax.nn.log_softmax(X[:, 0])[:, LABELS])
     assert_close(nn.binary_log_loss(jnp.array([1 + 2e-7]), jnp.ones(1)), 0)

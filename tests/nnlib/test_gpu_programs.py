@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from gpu_compiler import compile_for, loop_launches
+from training_step import training_step
 
 import nnlib as nn
 
@@ -15,15 +16,6 @@ IDS = jax.ShapeDtypeStruct((16, 32), jnp.int32)
 
 def stays_on_the_device(program):
     return "callback" not in program.executable.as_text()
-
-
-def training_step(optimizer, loss):
-    def step(model, state, *batch):
-        value, gradients = nn.value_and_grad(loss)(model, *batch)
-        updates, state = optimizer.update(gradients, state, model)
-        return nn.apply_updates(model, updates), state, value
-
-    return step
 
 
 def test_a_training_step_on_the_ampere_kernel_has_no_loop_of_launches():

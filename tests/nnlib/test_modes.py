@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import operator_oracles
 import pytest
-from recurrent_oracle import assert_close, make, normal, random_like
+from recurrent_oracle import assert_close, drawn, make, normal
 
 import cells
 import nnlib as nn
@@ -21,10 +21,6 @@ import nnlib as nn
 pytestmark = pytest.mark.modes
 
 KEY, X = jax.random.key(0), normal(2, 5, 3)
-
-
-def built(layer, *sizes, **options):
-    return random_like(jax.eval_shape(lambda: layer.init(KEY, *sizes, **options)), scale=0.5)
 
 
 def lengths(x):
@@ -97,7 +93,7 @@ GRU, LSTM = (
     make("lstm", recurrent_dropout=0.5),
 )
 ELABORATE = make("lstm", peephole=True, projection=2, layer_norm=True, zoneout=0.3, remat=True)
-DECODER, CRF, BIAS = built(nn.ConditionalGRU, 3, 4, 3), built(nn.CRF, 3), normal(4)
+DECODER, CRF, BIAS = drawn(nn.ConditionalGRU.init, 3, 4, 3), drawn(nn.CRF.init, 3), normal(4)
 # Each takes X. A name may go on, after a space, to tell its calls apart.
 # fmt: off
 CALLS = {
@@ -108,24 +104,24 @@ CALLS = {
     "LSTM step": lambda x: LSTM.step(x[:, 0], mask=flags(x)[:, 0], key=KEY),
     "RNN": recurrent(make("rnn", remat=True)),
     "Recurrent": lambda x: make("slstm")(x, mask=flags(x)),
-    "Linear": lambda x: built(nn.Linear, 3, 4)(half(x)),
+    "Linear": lambda x: drawn(nn.Linear.init, 3, 4)(half(x)),
     "linear_cross_entropy": lambda x: nn.linear_cross_entropy(
-        built(nn.Linear, 3, 4), half(x), flags(x), mask=flags(x), label_smoothing=0.1
+        drawn(nn.Linear.init, 3, 4), half(x), flags(x), mask=flags(x), label_smoothing=0.1
     ),
     "quantize": lambda x: nn.quantize(make("gru"))(jax.lax.stop_gradient(x), mask=flags(x)),
     "Embedding": lambda x: nn.Embedding(table=x[0], padding_id=0)(flags(x)),
-    "Attention": lambda x: built(nn.Attention, 3, 3)(half(x), half(x), lengths=lengths(x)),
-    "Attention dot": lambda x: built(nn.Attention, 3, 3, kind="dot")(x[:, 0], x),
+    "Attention": lambda x: drawn(nn.Attention.init, 3, 3)(half(x), half(x), lengths=lengths(x)),
+    "Attention dot": lambda x: drawn(nn.Attention.init, 3, 3, kind="dot")(x[:, 0], x),
     "ConditionalGRU": decoder,
     "ConditionalGRU in half precision": partial(decoder, cast=half),
     "scan": scanned,
-    "LayerNorm": lambda x: built(nn.LayerNorm, 3)(half(x)),
+    "LayerNorm": lambda x: drawn(nn.LayerNorm.init, 3)(half(x)),
     "RGLRU": recurrent(make("rglru"), half, backend="parallel"),
-    "MinGRU step": lambda x: built(nn.MinGRU, 3, 4).step(x[:, 0]),
-    "SLSTM step": lambda x: built(nn.SLSTM, 3, 4, heads=2).step(x[:, 0]),
-    "LRU": lambda x: built(nn.LRU, 3, 4)(half(x), lengths=lengths(x))[0],
-    "MLSTM": lambda x: built(nn.MLSTM, 3, 4, heads=2)(x, mask=flags(x), reset=x[..., 1] > 0),
-    "GatedDeltaNet step": lambda x: built(nn.GatedDeltaNet, 3, 4).step(half(x), mask=flags(x)),
+    "MinGRU step": lambda x: drawn(nn.MinGRU.init, 3, 4).step(x[:, 0]),
+    "SLSTM step": lambda x: drawn(nn.SLSTM.init, 3, 4, heads=2).step(x[:, 0]),
+    "LRU": lambda x: drawn(nn.LRU.init, 3, 4)(half(x), lengths=lengths(x))[0],
+    "MLSTM": lambda x: drawn(nn.MLSTM.init, 3, 4, heads=2)(x, mask=flags(x), reset=x[..., 1] > 0),
+    "GatedDeltaNet step": lambda x: drawn(nn.GatedDeltaNet.init, 3, 4).step(half(x), mask=flags(x)),
     "linear_recurrence": lambda x: nn.linear_recurrence(x[0], half(x), reset=flags(x)),
     "linear_attention": lambda x: attend(x[:, :, None], lengths=lengths(x)),
     "recur": lambda x: cells.recur(cells.LSTM, LSTM.weights[0], x, mask=x[..., 0] > 0),

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from child_process import run_python
-from linear_oracle import assert_close, random_like
-from recurrent_oracle import normal
+from linear_oracle import assert_close
+from recurrent_oracle import normal, random_like
 from sharded_gradients import sharded_gradient
 
 import nnlib as nn

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from random_jobs import evaluate, random_job
-from recurrent_oracle import assert_close, normal, random_like
+from recurrent_oracle import assert_close, drawn, normal
 
 import nnlib as nn
 from cells.backends import parallel
@@ -28,10 +28,7 @@ GATED = nn.Cell(
 
 
 def make(cell, **options):
-    def init(key):
-        return nn.Recurrent.init(key, cell, 3, 4, **options)
-
-    return random_like(jax.eval_shape(init, jax.random.key(0)), scale=0.5)
+    return drawn(nn.Recurrent.init, cell, 3, 4, **options)
 
 
 def with_update(new_memory):

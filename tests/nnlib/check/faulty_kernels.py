@@ -17,9 +17,9 @@ from nnlib.check import command
 from nnlib.check.cases import Case
 
 
-def kernel(forward=xla.forward, backward=xla.backward, refusal=None):
+def kernel(forward=xla.forward, backward=xla.backward, reason=None):
     return SimpleNamespace(
-        tune=xla.tune, forward=forward, backward=backward, unsupported_reason=lambda *_: refusal
+        tune=xla.tune, forward=forward, backward=backward, unsupported_reason=lambda *_: reason
     )
 
 
@@ -46,7 +46,7 @@ FAULTY = {
     "crashes": kernel(crash),
     "hangs": kernel(hang),
     "raises": kernel(fail),
-    "refuses": kernel(refusal="it needs another processor"),
+    "refuses": kernel(reason="it needs another processor"),
 }
 CASES = [Case("gru", "float32", 5, 3, 4), Case("lstm", "float32", 3, 2, 4, timed=True)]
 

@@ -1,6 +1,5 @@
 """The command, with real child processes that pass, differ, crash and hang."""
 
-import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from child_process import child_environment
 
 from cells.backends import native, records
 from cells.backends.job import Target
@@ -25,7 +25,7 @@ def cache(tmp_path, monkeypatch):
 def check(*arguments):
     """The exit status, and the report's section for each kernel."""
     script = Path(__file__).with_name("faulty_kernels.py")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
+    environment = child_environment(JAX_PLATFORMS="cpu")
     done = subprocess.run(
         [sys.executable, script, *arguments], env=environment, capture_output=True, text=True
     )

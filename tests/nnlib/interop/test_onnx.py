@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from recurrent_oracle import make
+from recurrent_oracle import assert_close_with_dtypes, make
 
 import nnlib as nn
 
@@ -47,11 +47,6 @@ def call(layer, x, h, c, lengths=None):
     return jax.tree.leaves(layer(x, state, lengths=lengths))
 
 
-def assert_close(actual, expected):
-    for a, b in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(a, b, atol=1e-5, strict=True)
-
-
 @pytest.mark.parametrize(
     ("kind", "optional", "attributes"),
     [
@@ -80,10 +75,12 @@ def test_both_ways_match_onnx_runtime_on_ragged_batches(kind, optional, attribut
     x, (h, c) = normal(5, 3, 2), normal(2, 3, layer.directions, 4)
     y, *final = run(model, X=x, lengths=LENGTHS, h0=h.swapaxes(0, 1), c0=c.swapaxes(0, 1))
     expected = [y.swapaxes(1, 2).reshape(5, 3, -1), *(each.swapaxes(0, 1) for each in final)]
-    assert_close(call(layer, x, h, c, LENGTHS), expected)
+    assert_close_with_dtypes(call(layer, x, h, c, LENGTHS), expected)
 
     exported = nn.to_onnx(layer, lengths=True, state=True)
-    assert_close(run(exported, x=x, lengths=LENGTHS, initial_h=h, initial_c=c), expected)
+    assert_close_with_dtypes(
+        run(exported, x=x, lengths=LENGTHS, initial_h=h, initial_c=c), expected
+    )
 
 
 def test_the_batch_first_layout_matches_the_reference_evaluator():
@@ -93,7 +90,9 @@ def test_the_batch_first_layout_matches_the_reference_evaluator():
     model = model_of("GRU", layout=1)
     x, h = normal(3, 5, 2), normal(3, 1, 4)
     y, final = ReferenceEvaluator(model).run(None, {"X": x, "h0": h, "lengths": None})
-    assert_close(call(nn.from_onnx(model)["rnn"], x, h, None), [y.reshape(3, 5, 4), final])
+    assert_close_with_dtypes(
+        call(nn.from_onnx(model)["rnn"], x, h, None), [y.reshape(3, 5, 4), final]
+    )
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
@@ -105,8 +104,10 @@ def test_a_deep_batch_first_export_computes_what_the_layer_does(kind, run):
     model = nn.to_onnx(layer, lengths=True, state=True)
     onnx.checker.check_model(model, full_check=True)
     actual = run(model, x=x, lengths=lengths, initial_h=h, initial_c=c)
-    assert_close(actual, call(layer, x, h, c, lengths))
-    assert_close(run(nn.to_onnx(layer), x=x), call(layer, x, 0 * h, 0 * c, np.full(3, 5, np.int32)))
+    assert_close_with_dtypes(actual, call(layer, x, h, c, lengths))
+    assert_close_with_dtypes(
+        run(nn.to_onnx(layer), x=x), call(layer, x, 0 * h, 0 * c, np.full(3, 5, np.int32))
+    )
     assert list(nn.from_onnx(model)) == ["layer_0", "layer_1"]
 
 
@@ -129,14 +130,14 @@ def test_an_export_reproduces_any_activations_heads_and_learned_state(
     model = nn.to_onnx(layer, lengths=True)
     onnx.checker.check_model(model, full_check=True)
     expected = layer(x, lengths=lengths, backend="reference")
-    assert_close(run(model, x=x, lengths=lengths), jax.tree.leaves(expected))
+    assert_close_with_dtypes(run(model, x=x, lengths=lengths), jax.tree.leaves(expected))
     (imported,) = nn.from_onnx(model, drop_stored_state=True).values()
     assert (
         imported.cell == layer.cell and (imported.weights[0].bias is not None) == settings["bias"]
     )
 
 
-def test_files_with_external_data_and_computed_weights_inside_a_branch(tmp_path):
+def test_weights_are_found_in_external_data_and_computed_for_a_node_in_a_branch(tmp_path):
     model = model_of("RNN")
     node = model.graph.node.pop()
     node.name, node.input[1] = "", "negated"

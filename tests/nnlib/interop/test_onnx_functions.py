@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from recurrent_oracle import drawn
 
 import cells
 import nnlib as nn
@@ -27,15 +28,6 @@ def normal(*shape):
 
 def flags(*shape, rate=0.6):
     return np.random.default_rng(shape).random(shape) < rate
-
-
-def drawn(init, *arguments, **options):
-    """A model with no zero in it, and no generator of random numbers to compile."""
-    rng, shapes = (
-        np.random.default_rng(0),
-        jax.eval_shape(lambda: init(jax.random.key(0), *arguments, **options)),
-    )
-    return jax.tree.map(lambda x: jnp.asarray(rng.uniform(-0.6, 0.6, x.shape), x.dtype), shapes)
 
 
 def recurrences(model):
@@ -255,7 +247,7 @@ def test_float64_keeps_its_digits(assert_agree):
 
 
 def test_an_export_leaves_no_trace_in_this_thread_or_another():
-    layer, x, recur = drawn(nn.GRU.init, 3, 4), normal(2, 5, 3), cells.recur
+    layer, x = drawn(nn.GRU.init, 3, 4), normal(2, 5, 3)
     before, seen = str(jax.make_jaxpr(layer)(x)), []
 
     def look():
@@ -268,7 +260,6 @@ def test_an_export_leaves_no_trace_in_this_thread_or_another():
         return layer(x, backend="xla")
 
     assert recurrences(nn.to_onnx(function, x, shapes="...")) == ["GRU"]
-    assert cells.recur is recur
     assert len(seen) == 2 and seen[0] == seen[1]
     assert str(jax.make_jaxpr(lambda x: layer(x))(x)).count("recurrent_node[") == 0
     assert str(jax.make_jaxpr(layer)(x)) == before

@@ -148,7 +148,7 @@ def test_arithmetic_keeps_its_digits_and_its_edge_cases(assert_agree):
 
 @settings(max_examples=6)
 @given(data=st.data(), mode=st.sampled_from(["clip", "fill"]))
-def test_any_gather_and_the_scatter_that_is_its_gradient(assert_agree, data, mode):
+def test_any_gather_is_exported_with_the_scatter_that_is_its_gradient(assert_agree, data, mode):
     shape, axes = (3, 4, 5), data.draw(st.permutations(range(3)))
     mapped = tuple(axes[: data.draw(st.integers(0, 1))])
     indexed = tuple(axes[1 : data.draw(st.integers(2, 3))])

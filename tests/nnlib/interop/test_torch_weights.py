@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from recurrent_oracle import make, normal
+from recurrent_oracle import assert_close_with_dtypes, make, normal
 
 import nnlib as nn
 
@@ -37,11 +37,6 @@ def run_module(torch, module, x, state):
     return outputs.numpy(), jax.tree.map(lambda s: s.numpy().swapaxes(0, 1), state)
 
 
-def assert_close(actual, expected):
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(a, b, atol=1e-5, strict=True)
-
-
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize(
     ("kind", "settings"),
@@ -64,11 +59,13 @@ def test_both_ways_match_pytorch_on_ragged_batches(torch, kind, settings):
     h, c = (rng.normal(size=(3, count, size)).astype("f") for size in (module.proj_size or 4, 4))
     state = (h, c) if kind == "LSTM" else h
     expected = run_module(torch, module, x, state)
-    assert_close(layer(x, nn.LSTMState(h, c) if kind == "LSTM" else h, lengths=LENGTHS), expected)
+    assert_close_with_dtypes(
+        layer(x, nn.LSTMState(h, c) if kind == "LSTM" else h, lengths=LENGTHS), expected
+    )
 
     returned = getattr(torch.nn, kind)(6, 4, **settings)
     returned.load_state_dict(nn.to_torch(layer))
-    assert_close(run_module(torch, returned, x, state), expected)
+    assert_close_with_dtypes(run_module(torch, returned, x, state), expected)
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -78,7 +75,9 @@ def test_heads_and_a_missing_bias_become_zeros(torch, kind, projection):
     layer, x = make(kind, 3, 6, heads=2, bias=False, **ours), normal(2, 4, 3)
     module = getattr(torch.nn, kind)(3, 6, batch_first=True, **theirs)
     module.load_state_dict(nn.to_torch(layer, bias=True))
-    assert_close(module(torch.tensor(x))[0].detach().numpy(), layer(x, backend="reference")[0])
+    assert_close_with_dtypes(
+        module(torch.tensor(x))[0].detach().numpy(), layer(x, backend="reference")[0]
+    )
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -100,7 +99,7 @@ def test_normalised_and_pruned_weights_are_folded(torch, dim):
         cell(x)  # PyTorch's hooks settle only in a second call.
         expected = cell(x, (h, h))[0].numpy()
     layer = nn.from_torch(cell.state_dict(prefix="rnn."), "rnn", batch_first=True)
-    assert_close(layer.step(x.numpy(), (h.numpy()[:, None],) * 2)[0], expected)
+    assert_close_with_dtypes(layer.step(x.numpy(), (h.numpy()[:, None],) * 2)[0], expected)
 
 
 def test_other_parametrizations_are_refused(torch):
@@ -118,7 +117,7 @@ def test_a_cell_inside_a_model_is_found_by_prefix_and_copied(torch):
         expected = model["cell"](x, h).numpy()
         for parameter in model.parameters():
             parameter.zero_()
-    assert_close(layer.step(x.numpy(), h.numpy()[:, None])[0], expected)
+    assert_close_with_dtypes(layer.step(x.numpy(), h.numpy()[:, None])[0], expected)
     assert "rnn.weight_ih_l0" in nn.to_torch(layer, "rnn")
 
 
@@ -141,7 +140,7 @@ def test_bfloat16_tensors_lose_nothing(torch):
     ],
     ids=["biases add", "no forget bias", "reset scales b_hn", "z keeps the state"],
 )
-def test_conventions_that_ports_get_wrong(weights, start, expected):
+def test_pytorchs_conventions_hold_in_cases_worked_by_hand(weights, start, expected):
     layer = nn.from_torch(weights, batch_first=True)
     state = np.full((1, 1), start, "f")
     state = nn.LSTMState(state, state) if isinstance(layer, nn.LSTM) else state

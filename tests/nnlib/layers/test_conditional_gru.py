@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
+from recurrent_oracle import assert_close
 
 import nnlib as nn
 
@@ -67,11 +68,6 @@ def loss_of(function):
     return loss
 
 
-def assert_close(actual, expected, atol=2e-5):
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(np.float32(a), b, atol=atol, equal_nan=False)
-
-
 def test_values_and_gradients_follow_the_paper_with_nan_in_all_padding():
     decoder = decoder_of()
     x, memory = np.where(LIVE[..., None], X, np.nan), np.where(PRESENT[..., None], MEMORY, np.nan)
@@ -89,13 +85,13 @@ def test_second_derivatives_with_dot_attention_follow_the_paper():
         gradient = jax.grad(lambda decoder: loss_of(function)(decoder, X, STATE, MEMORY)[0])
         return jax.jit(lambda decoder: jax.jvp(gradient, (decoder,), (decoder,))[1])(decoder)
 
-    assert_close(curvature(ours), curvature(by_the_paper), atol=2e-4)
+    assert_close(curvature(ours), curvature(by_the_paper), 2e-4)
 
 
 def test_forward_mode_follows_the_paper():
     point = decoder_of(), X, STATE, MEMORY
     actual, expected = (jax.jit(partial(jax.jvp, f))(point, point) for f in (ours, by_the_paper))
-    assert_close(actual, expected, atol=1e-4)
+    assert_close(actual, expected, 1e-4)
 
 
 def test_steps_and_single_sequences_equal_the_call():
@@ -111,7 +107,7 @@ def test_steps_and_single_sequences_equal_the_call():
     low = X[0].astype(jnp.bfloat16)
     alone, state = decoder(low, None, decoder.prepare(MEMORY[0]), lengths=4)
     assert alone.hidden.dtype == jnp.bfloat16 and state.dtype == jnp.float32
-    assert_close(alone, [y[0] for y in outputs], atol=0.03)
+    assert_close(alone, [y[0] for y in outputs], 0.03)
 
 
 def test_beam_search_scores_are_those_of_teacher_forcing():

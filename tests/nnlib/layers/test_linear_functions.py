@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from linear_oracle import assert_close, assert_matches, flags, loop, poisoned, random_like
+from linear_oracle import assert_close, assert_matches, flags, loop, poisoned
 from random_jobs import cpu_kernels
-from recurrent_oracle import normal, scratch_bytes
+from recurrent_oracle import normal, random_like, scratch_bytes
 from scipy.signal import lfilter
 
 import nnlib as nn
@@ -56,7 +56,7 @@ def test_any_recurrence_matches_the_loop(code):
     check()
 
 
-def test_decays_of_zero_one_and_below_zero_over_100000_steps(code):
+def test_decays_of_zero_one_and_below_zero_stay_exact_over_100000_steps(code):
     a = np.array([0, 1, -1, -0.5, 0.99, 2], np.float32)
     b = np.random.default_rng(0).integers(-3, 4, (1, 100_000, 6)).astype(np.float32)
     b[:, :-5, 5] = 0  # Powers of 2 overflow, and this state does not.
@@ -151,7 +151,7 @@ def test_100_equal_keys_each_overwrite_the_last():
     check_attention([k, k, v, None, np.ones_like(beta)], state)
 
 
-def test_attention_over_100000_steps():
+def test_attention_stays_exact_over_100000_steps():
     (q, k, v, log_decay, beta), state = attention_inputs(1, 100_000, 1, 2, 2)
     y, last = attend(q, k, v, log_decay, beta, state)
     # The last 500 steps have forgotten all before them.

@@ -1,4 +1,4 @@
-"""The linear recurrent layers, xLSTM's two, and `LayerNorm`."""
+"""The linear recurrent layers, and xLSTM's two."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import linear_oracle as oracle
 import numpy as np
 import pytest
-from linear_oracle import assert_close, assert_matches, flags, loop, poisoned, random_like
-from recurrent_oracle import normal
+from linear_oracle import assert_close, assert_matches, flags, loop, poisoned
+from recurrent_oracle import drawn, normal, random_like
 
 import nnlib as nn
 from nnlib.layers import matrix_memories
@@ -29,9 +29,7 @@ each_other_layer = pytest.mark.parametrize("kind", ["lru", "mlstm", "gated_delta
 
 
 def make(kind):
-    """Every parameter is random."""
-    layer = random_like(jax.eval_shape(lambda: INITS[kind](KEY, 3, 8)), 0)
-    return jax.tree.map(lambda x: x / 2, layer)
+    return drawn(INITS[kind], 3, 8)
 
 
 def as_in_the_paper(state):
@@ -69,7 +67,7 @@ def test_a_layer_follows_its_equations_through_padding_and_resets(kind):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "accelerator"])
-def test_mlstm_input_gates_of_100_and_minus_100(platform, monkeypatch):
+def test_an_mlstm_is_exact_with_input_gates_of_100_and_minus_100(platform, monkeypatch):
     monkeypatch.setattr(matrix_memories, "for_platform", lambda f, *a: f(platform, *a))
     layer = make("mlstm")
     gate = replace(layer.input_gate, bias=np.array([100, -100], "f"))
@@ -78,7 +76,7 @@ def test_mlstm_input_gates_of_100_and_minus_100(platform, monkeypatch):
     check_layer("mlstm", replace(layer, input_gate=gate), x, whole_state=False, **options)
 
 
-def test_slstm_input_gates_of_100_and_minus_100():
+def test_an_slstm_is_exact_with_input_gates_of_100_and_minus_100():
     layer, x, options = make("slstm"), normal(2, 40, 3), flags(0, 2, 40)
     layer.weights[0].bias[:8] = [100, -100] * 4
     check_layer("slstm", layer, x, whole_state=False, **options)
@@ -95,7 +93,7 @@ def test_an_rglru_with_its_gate_shut_keeps_its_state_and_a_finite_gradient():
 
 
 @each_other_layer
-def test_steps_and_chunks_equal_the_whole(kind):
+def test_steps_equal_the_whole_sequence(kind):
     layer, x, options = make(kind), normal(2, 6, 3), flags(2, 2, 6)
     whole, last = layer(x, **options)
     state = None
@@ -106,7 +104,7 @@ def test_steps_and_chunks_equal_the_whole(kind):
 
 
 @each_other_layer
-def test_any_batch_axes_in_half_precision_from_one_shared_state(kind):
+def test_any_batch_axes_run_in_half_precision_from_one_shared_state(kind):
     layer, x = make(kind), jnp.asarray(normal(2, 2, 4, 3), jnp.bfloat16)
     state = random_like(layer.initial_state(), 1)
     outputs, last = layer(x, state, lengths=[[4, 4], [0, 4]])
@@ -142,24 +140,12 @@ def test_initial_weights_follow_the_papers():
     assert (steps > 1e-3).all() and (steps < 0.1).all()
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
-def test_layer_norm_standardises_rows_whose_squares_overflow_float16(dtype):
-    layer = nn.LayerNorm(gain=normal(5, seed=0), bias=normal(5, seed=1))
-    x = (1000 * normal(2, 3, 5)).astype(dtype)
-    x[0, 0] = 7  # No variance.
-    rows = x.astype(float)
-    expected = (rows - rows.mean(-1, keepdims=True)) / np.sqrt(rows.var(-1, keepdims=True) + 1e-5)
-    assert layer(x).dtype == dtype
-    assert_close(layer(x), expected * layer.gain + layer.bias, 4 * jnp.finfo(dtype).eps)
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: nn.MLSTM.init(KEY, 3, 8, heads=3), "MLSTM.init needs heads to divide"),
         (lambda: nn.SLSTM.init(KEY, 3, 8, zoneout=0.1), "SLSTM needs no zoneout"),
         (lambda: nn.LRU.init(KEY, 3, 8, max_radius=2), "LRU.init needs 0 ≤ min_radius"),
-        (lambda: nn.LayerNorm.init(KEY, 3, eps=0), "LayerNorm needs eps above 0"),
         (lambda: make("lru")(normal(2, 4)), r"LRU needs x of shape \[..., 3\]"),
         (lambda: make("lru")(normal(3)), r"LRU needs x of shape \[..., T, D\]"),
         (lambda: make("mlstm")(normal(2, 3), normal(2)), "MLSTM needs a state like MLSTMState"),

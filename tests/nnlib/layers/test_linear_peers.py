@@ -11,8 +11,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from linear_oracle import assert_close, expit, random_like
-from recurrent_oracle import normal
+from linear_oracle import assert_close, expit
+from recurrent_oracle import drawn, normal
 
 import nnlib as nn
 
@@ -21,8 +21,7 @@ X = normal(2, 128, 8)
 
 
 def make(layer, **options):
-    shapes = jax.eval_shape(lambda: layer.init(jax.random.key(0), 8, 8, **options))
-    return jax.tree.map(lambda x: x / 2, random_like(shapes, 0))
+    return drawn(layer.init, 8, 8, **options)
 
 
 def tensor(x):
@@ -40,13 +39,13 @@ def assert_same(ours, theirs, tolerance=1e-4):
     )
 
 
-def test_mingru():
+def test_mingru_equals_mingru_pytorch():
     theirs, ours = pytest.importorskip("minGRU_pytorch").minGRU(8), make(nn.MinGRU, bias=False)
     theirs.to_hidden_and_gate.weight.data = tensor(np.roll(ours.weights[0].input, 8, 1).T)
     assert_same(ours, theirs)
 
 
-def test_rglru():
+def test_rglru_equals_recurrentgemma():
     theirs, ours = pytest.importorskip("recurrentgemma.torch.layers").RGLRU(8, 1), make(nn.RGLRU)
     (w,) = ours.weights
     w.input[:, 16:], w.bias[16:] = np.eye(8), 0
@@ -57,7 +56,7 @@ def test_rglru():
     assert_same(ours, lambda x: theirs(x, torch.ones(X.shape[:2], dtype=torch.int32))[0])
 
 
-def test_slstm():
+def test_slstm_equals_xlstm():
     cell = pytest.importorskip("xlstm.blocks.slstm.cell")
     config = cell.sLSTMCellConfig(hidden_size=8, num_heads=2, backend="vanilla", dtype="float32")
     theirs, ours = cell.sLSTMCell(config), make(nn.SLSTM, heads=2)
@@ -70,7 +69,7 @@ def test_slstm():
     )
 
 
-def test_mlstm():
+def test_mlstm_equals_xlstm():
     model, ours = pytest.importorskip("xlstm.xlstm_large.model"), make(nn.MLSTM, heads=2)
     backend = model.mLSTMBackendConfig(autocast_kernel_dtype="float32", eps=0)
     options = {"use_bias": True, "qk_dim_factor": 1, "gate_soft_cap": None}
@@ -85,7 +84,7 @@ def test_mlstm():
 
 
 @pytest.mark.parametrize("rule", ["gla", "gated_delta_rule"])
-def test_flash_linear_attention(rule):
+def test_linear_attention_equals_flash_linear_attention(rule):
     if (package := find_spec("fla")) is None:
         pytest.skip("fla-core is not installed")
     # Importing the package needs Triton, and its plain references do not.

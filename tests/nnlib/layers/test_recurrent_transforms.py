@@ -1,16 +1,21 @@
-"""The recurrent layers under JAX's transformations, and inside other libraries' models."""
+"""The recurrent layers under JAX's transformations."""
 
-import operator
 import re
 from functools import partial
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
-from recurrent_oracle import assert_close, make, normal, random_like, random_state, scratch_bytes
+from recurrent_oracle import (
+    assert_close,
+    drawn,
+    make,
+    normal,
+    random_like,
+    random_state,
+    scratch_bytes,
+)
 
 import nnlib as nn
 
@@ -142,7 +147,7 @@ def test_a_precision_set_around_the_call_reaches_the_backward_pass():
     assert len(products) >= 5 and all("HIGHEST" in line for line in products)
 
 
-DECODER = random_like(jax.eval_shape(lambda: nn.ConditionalGRU.init(jax.random.key(0), 3, 4, 3)))
+DECODER = drawn(nn.ConditionalGRU.init, 3, 4, 3)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +160,7 @@ DECODER = random_like(jax.eval_shape(lambda: nn.ConditionalGRU.init(jax.random.k
         nn.Linear(weight=normal(3, 2), bias=normal(2)),
         lambda x: DECODER(x, None, DECODER.prepare(x[:, :2]))[1],
     ],
-    ids=["lstm", "gru", "slstm", "remat", "reference", "step", "linear", "decoder"],
+    ids=["lstm", "gru", "slstm", "remat", "layer_norm", "step", "linear", "decoder"],
 )
 def test_products_are_in_half_precision_on_a_tpu_and_not_on_a_cpu(call):
     gradient = jax.grad(lambda x: jax.tree.leaves(call(x))[0].astype("f").sum())
@@ -174,60 +179,6 @@ def test_an_eager_call_compiles_once(caplog):
     with jax.log_compiles():
         random_like(layer, 3)(normal(2, 3, 3, seed=4), lengths=[3, 0])
     assert "Compiling" not in caplog.text
-
-
-def squared_error(model, x):
-    return jnp.mean((model(x) - x[..., :1]) ** 2)
-
-
-def test_trains_inside_an_equinox_module():
-    class Model(eqx.Module):
-        lstm: nn.LSTM
-        head: eqx.nn.Linear
-
-        def __call__(self, x):
-            return jax.vmap(lambda x: jax.vmap(self.head)(self.lstm(x)[0]))(x)
-
-    first = model = Model(make("lstm"), eqx.nn.Linear(4, 1, key=jax.random.key(0)))
-    x = normal(4, 5, 3)
-
-    @eqx.filter_jit
-    def step(model):
-        error, gradients = eqx.filter_value_and_grad(squared_error)(model, x)
-        return eqx.apply_updates(model, jax.tree.map(lambda g: -0.3 * g, gradients)), error
-
-    errors = []
-    for _ in range(60):
-        model, error = step(model)
-        errors.append(error)
-    assert errors[-1] < errors[0] / 4
-    assert all(a.any() for a in jax.tree.leaves(jax.tree.map(operator.ne, first.lstm, model.lstm)))
-
-
-def test_trains_inside_a_flax_nnx_model():
-    # Flax NNX imports private names, so it can lag behind the newest JAX.
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-
-    class Model(nnx.Module):
-        def __init__(self):
-            layers = make("gru"), nn.Linear.init(jax.random.key(0), 4, 1)
-            self.gru, self.head = (nnx.data(jax.tree.map(nnx.Param, each)) for each in layers)
-
-        def __call__(self, x):
-            return self.head(self.gru(x)[0])
-
-    model, x = Model(), normal(4, 5, 3)
-    optimizer = nnx.Optimizer(model, optax.sgd(0.3), wrt=nnx.Param)
-
-    @nnx.jit
-    def step(model, optimizer):
-        error, gradients = nnx.value_and_grad(squared_error)(model, x)
-        optimizer.update(model, gradients)
-        return error
-
-    errors = [step(model, optimizer) for _ in range(60)]
-    assert errors[-1] < errors[0] / 4
-    assert (model.gru.weights[0].recurrent[...] != make("gru").weights[0].recurrent).all()
 
 
 @pytest.mark.parametrize(("wrap", "remat"), [(partial, False), (jax.jit, False), (jax.jit, True)])

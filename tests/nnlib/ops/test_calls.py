@@ -149,7 +149,9 @@ def test_a_list_of_indices_may_hold_traced_ones():
         (lambda half, single: nn.zeroes([2]), jnp.float32),
     ],
 )
-def test_result_dtype(function, expected):
+def test_the_result_has_the_promoted_dtype_of_the_operands_and_not_of_the_settings(
+    function, expected
+):
     assert jax.eval_shape(function, V.astype(jnp.bfloat16), V).dtype == expected
 
 

@@ -103,7 +103,7 @@ EDGES = {
 
 
 @pytest.mark.parametrize("edge", EDGES)
-def test_value_and_gradients_at_an_edge(edge):
+def test_value_and_gradients_at_an_edge_are_those_worked_by_hand(edge):
     function, arguments, *expected = EDGES[edge]
     for actual, wanted in zip(value_and_gradients(function, *arguments), expected, strict=True):
         assert actual.shape == np.shape(wanted)

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from recurrent_oracle import OPTIMISED
+from training_step import training_step
 
 import nnlib as nn
 
@@ -91,19 +92,10 @@ def test_side_effects_of_the_backward_pass_still_happen():
     assert seen == [3]
 
 
-def stepper(optimizer, loss, has_aux=False):
-    def step(model, state, ids):
-        value, gradients = nn.value_and_grad(loss, has_aux=has_aux)(model, ids)
-        updates, state = optimizer.update(gradients, state, model)
-        return nn.apply_updates(model, updates), state, value
-
-    return step
-
-
 @pytest.mark.parametrize("padding_id", [-1, 0])
 def test_padding_and_bad_ids_touch_no_row(padding_id):
     embed, optimizer = model(sparse=True, padding_id=padding_id)[0], nn.optim.adamw(0.1)
-    step = jax.jit(stepper(optimizer, lambda embed, ids: jnp.nansum(embed(ids))))
+    step = jax.jit(training_step(optimizer, lambda embed, ids: jnp.nansum(embed(ids))))
     new = step(embed, optimizer.init(embed), np.array([padding_id, 3, -2, 7]))[0]
     np.testing.assert_array_equal(np.any(new.table != TABLE, axis=1), np.arange(7) == 3)
 
@@ -123,7 +115,7 @@ def test_a_donated_adam_step_needs_nothing_the_size_of_the_table(loss):
     optimizer = optax.chain(nn.optim.clip_by_global_norm(1.0), nn.optim.adam(0.1))
     table, weight = (jax.ShapeDtypeStruct((rows, 64), jnp.float32) for rows in (10_000_000, 64))
     shapes = nn.Embedding(table=table, sparse=True, padding_id=0), weight
-    step = jax.jit(stepper(optimizer, with_metric, has_aux=True), donate_argnums=(0, 1))
+    step = jax.jit(training_step(optimizer, with_metric, has_aux=True), donate_argnums=(0, 1))
     lowered = step.lower(shapes, jax.eval_shape(optimizer.init, shapes), np.arange(1000))
     compiled = lowered.compile(OPTIMISED)
 
@@ -135,7 +127,7 @@ def test_a_donated_adam_step_needs_nothing_the_size_of_the_table(loss):
 def test_ids_may_be_sharded_over_a_mesh(axis_type):
     mesh = jax.make_mesh((1,), ("data",), (axis_type,))
     embed, optimizer = model(sparse=True, padding_id=2)[0], nn.optim.sgd(1.0)
-    step = jax.jit(stepper(optimizer, lambda embed, ids: embed(ids).sum()))
+    step = jax.jit(training_step(optimizer, lambda embed, ids: embed(ids).sum()))
     with jax.set_mesh(mesh):
         new = step(embed, optimizer.init(embed), jax.device_put(IDS, jax.P("data")))[0]
     np.testing.assert_array_equal(new.table, TABLE - np.float32([1, 2, 0, 0, 0, 2, 0])[:, None])

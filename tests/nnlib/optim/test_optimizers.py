@@ -1,9 +1,11 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from recurrent_oracle import OPTIMISED
+from recurrent_oracle import OPTIMISED, assert_close_with_dtypes
 
 import nnlib as nn
 
@@ -21,9 +23,7 @@ def train(library, optimizer, params, gradients, wrap=lambda gradient: gradient)
     return jax.lax.scan(step, (params, optimizer.init(params)), gradients)[0]
 
 
-def assert_close(actual, expected):
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(a, b, rtol=2e-5, atol=2e-6, strict=True)
+assert_close = partial(assert_close_with_dtypes, rtol=2e-5, atol=2e-6)
 
 
 OPTIMIZERS = {

@@ -26,11 +26,6 @@ def by_hand(loader, steps):
     ]
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "run"
-
-
 @pytest.mark.parametrize("kind", ["numpy", "jax", "torch"])
 def test_a_loader_may_use_its_buffer_again(kind):
     wrap = {"numpy": np.asarray, "jax": jnp.asarray}.get(kind)

@@ -1,3 +1,5 @@
+"""`fit` in a process that is killed, on several devices, and in two processes at once."""
+
 import json
 import os
 import re
@@ -11,6 +13,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from child_process import child_environment
 
 import nnlib as nn
 
@@ -18,13 +21,10 @@ WORKER = Path(__file__).with_name("worker.py")
 fit = runpy.run_path(str(WORKER))["fit"]
 
 
-def start(*arguments, **environment):
-    environment |= {"PYTHONPATH": str(Path(nn.__file__).parents[1]), "JAX_PLATFORMS": "cpu"}
-    environment["no_grpc_proxy"] = "127.0.0.1"
+def start(*arguments, **settings):
+    environment = child_environment(JAX_PLATFORMS="cpu", no_grpc_proxy="127.0.0.1", **settings)
     command = [sys.executable, WORKER, *map(str, arguments)]
-    return subprocess.Popen(
-        command, env=os.environ | environment, stdout=subprocess.PIPE, text=True
-    )
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
 
 def finish(*processes, status=0):

@@ -21,11 +21,6 @@ KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(3, 3, 2)).astype(np.float32)
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model"
-
-
 def zeros(cls, *sizes, **settings):
     """A layer, without the cost of drawing its weights."""
     shapes = jax.eval_shape(lambda: cls.init(KEY, *sizes, **settings))

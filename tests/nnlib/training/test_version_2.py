@@ -57,10 +57,10 @@ class Own:
     tags: tuple = dataclasses.field(metadata={"static": True})
 
 
-def own(tags=("a", "b"), squash=jnp.tanh):
+def own(tags=("a", "b"), activation=jnp.tanh):
     def update(memory, forget, new):
         memory = forget * memory + (1 - forget) * new
-        return memory, squash(memory)
+        return memory, activation(memory)
 
     return Own(nn.Recurrent.init(jax.random.key(0), nn.Cell(update, ("sigmoid", None)), 1, 2), tags)
 

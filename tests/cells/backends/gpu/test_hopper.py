@@ -74,7 +74,9 @@ def pretend_hopper():
 
 
 @pytest.mark.parametrize(("kind", "width"), [("gru", 70), ("slstm", 65), ("scattered", 3)])
-def test_padding_and_layout_around_emulated_kernels(pretend_hopper, kind, width):
+def test_padding_and_layout_around_emulated_kernels_match_the_float64_scan(
+    pretend_hopper, kind, width
+):
     arguments = case(kind, 5, 3, width, jnp.float16, reverse=True)
     got = with_gradients("hopper", *arguments)
     assert_matches_float64(got, *arguments)

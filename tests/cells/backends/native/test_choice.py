@@ -60,7 +60,7 @@ def test_a_float64_state_goes_to_xla():
             LAYER(X, state, backend="native")
 
 
-def test_nested_and_empty_vmaps_over_weights():
+def test_vmaps_over_weights_may_be_nested_or_empty():
     layers = jax.tree.map(lambda w: normal(2, 3, *w.shape), LAYER)
 
     def mapped(backend):
@@ -76,12 +76,12 @@ def test_a_pullback_from_an_exported_program_runs_in_this_one():
     assert_close((value, pull(1.0)), EXPECTED(X))
 
 
-def test_an_export_for_any_batch_and_length():
+def test_an_export_serves_any_batch_and_length():
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, 3"), X.dtype)
     assert_close(jax.export.export(jax.jit(lambda x: LAYER(x)))(shape).call(X), LAYER(X))
 
 
-def test_an_export_of_vmap_over_any_number_of_batches_or_layers():
+def test_an_export_of_vmap_serves_any_number_of_batches_or_layers():
     (n,), xs = jax.export.symbolic_shape("n"), normal(2, *X.shape)
     layers = jax.tree.map(lambda w: normal(2, *w.shape), LAYER)
     over_layers = jax.vmap(jax.grad(lambda layer: layer(X)[0].sum()))

@@ -190,7 +190,7 @@ def test_the_diagonal_kernels_stay_inside_their_arrays(shape, switches, threads)
     is_complex, a_is_constant, reverse, in_turn = switches
     h = np.zeros(shape, np.complex64 if is_complex else np.float32)
     like = h[:, :1] if a_is_constant else h, h, h[:, 0], (h, h[:, 0])
-    a, b, state, cotangents = linear_oracle.random_like(like, 0)
+    a, b, state, cotangents = random_like(like)
     live, restarts = np.random.default_rng(0).random((2, *shape[:2], 1)) < 0.6
     job = scans.Diagonal(a / 2, state, live, ~(live & restarts), reverse)
 
