@@ -92,7 +92,17 @@ def check_rate(name: str, rate: float) -> None:
         raise Unmet(f"{name} between 0 and 1", rate)
 
 
+def refuse_tuple(name: str, x: object) -> None:
+    """`(outputs, state)`, `(h, c)` or a `Padded` would else be stacked into one array."""
+    if isinstance(x, tuple) and any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(x)):
+        kind, parts = type(x).__name__, ", ".join(map(describe, jax.tree.leaves(x)))
+        advice = "pass its .values, and its lengths apart" if "Padded" in kind else "unpack it"
+        advice = "pass the padded batch and lengths=" if kind == "PackedSequence" else advice
+        raise Unmet(f"{name} to be one array", f"a {kind} of {parts}; {advice}", TypeError)
+
+
 def as_floating(name: str, value: Any) -> Array:
+    refuse_tuple(name, value)
     array = value if isinstance(value, jax.Array) else jnp.asarray(value)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise Unmet(f"{name} to be floating", describe(array), TypeError)

@@ -15,7 +15,6 @@ from cells.precision import wide_dtype
 from cells.transforms.sharding import batch_parallel
 from nnlib.decoding import Hypotheses
 from nnlib.labelling.packing import to_front
-from nnlib.layers.layer import refuse_tuple
 from nnlib.layers.padding import check_padding, live_steps
 from nnlib.ops.numerics import nan_where
 
@@ -41,7 +40,6 @@ def ctc_decode(
     >>> print(tokens.tolist(), lengths, [f"{p:.2f}" for p in jnp.exp(scores)])
     [[1, 0], [0, 0]] [1 0] ['0.64', '0.36']
     """
-    refuse_tuple("logits", logits)
     logits = as_floating("logits", logits)
     if logits.ndim < 2 or logits.shape[-1] == 0:
         raise Unmet("logits of shape [..., time, classes]", describe(logits))

@@ -79,8 +79,8 @@ def _loss_of(logits: Array, batch: Batch) -> Array:
 
 def _sums(batch: Batch, *, gradients: bool) -> Sums:
     def run(target: Target, batch: Batch) -> Sums:
-        is_single = batch.weight.dtype == jnp.float32
-        if is_single and (kernel := cpu_kernel("linear_cross_entropy", target)):
+        is_float32 = batch.weight.dtype == jnp.float32
+        if is_float32 and (kernel := cpu_kernel("linear_cross_entropy", target)):
             return kernel.run(*jax.tree.leaves(batch), batch.smoothing, gradients=gradients)
         if gradients:
             return plain_sums(target.platform, batch)

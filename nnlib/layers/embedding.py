@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Integer, PRNGKeyArray
 
-from cells.checks import Unmet, is_integer, naming_errors
-from nnlib.layers.layer import Initializer, Layer, check_init, draw, refuse_tuple, setting
+from cells.checks import Unmet, is_integer, naming_errors, refuse_tuple
+from nnlib.layers.layer import Initializer, Layer, check_init, draw, setting
 from nnlib.ops.indexing import take
 from nnlib.pointwise.rows import as_indices, keep_rows
 

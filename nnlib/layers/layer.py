@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
-from cells.checks import Unmet, as_floating, check_count, describe, outline
+from cells.checks import Unmet, as_floating, check_count, describe
 from cells.precision import wide_dtype
 from cells.quantized import is_quantized
 
@@ -85,15 +85,8 @@ def check_init(dtype: DTypeLike, **sizes: int) -> None:
         check_count(name, size)
 
 
-def refuse_tuple(name: str, x: object) -> None:
-    """`(outputs, state)`, `(h, c)` or a `Padded` would else be stacked into one array."""
-    if isinstance(x, tuple) and any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(x)):
-        raise Unmet(f"{name} to be one array", f"{outline(x)}; unpack it", TypeError)
-
-
 def as_input(name: str, x: Any, width: int) -> Array:
     """`x` as a JAX array, which must be floating and of shape [..., width]."""
-    refuse_tuple(name, x)
     x = as_floating(name, x)
     if x.shape[-1:] != (width,):
         raise Unmet(f"{name} of shape [..., {width}]", describe(x))

@@ -63,9 +63,9 @@ def _affine(layer: Linear, x: Array) -> Array:
     if not holds_quantized(layer):
         return for_platform(_with_floats, layer, x)
     layer, x = for_inference((layer, x))
-    is_single = wide_dtype(x, layer.weight.dtype) == jnp.float32 == layer.weight.dtype
+    is_float32 = wide_dtype(x, layer.weight.dtype) == jnp.float32 == layer.weight.dtype
     is_plain = not (is_partitioned(x) or jax.export.is_symbolic_dim(x.size) or x.size == 0)
-    if not (is_single and is_plain):
+    if not (is_float32 and is_plain):
         return for_platform(_with_floats, dequantized(layer), x)
     like = jax.ShapeDtypeStruct((*x.shape[:-1], layer.weight.shape[1]), x.dtype)
     return for_target(_with_integers, like, *vary_together((layer, x)))

@@ -7,12 +7,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Inexact
 
-from cells.checks import Unmet, as_floating, check_shape, describe, naming_errors
+from cells.checks import Unmet, as_floating, check_shape, describe, naming_errors, refuse_tuple
 from cells.linear import attention, diagonal
 from cells.linear.chunk import Steps
 from cells.linear.scans import Diagonal
 from cells.precision import wide_dtype
-from nnlib.layers.layer import refuse_tuple
 from nnlib.layers.padding import ArrayOrList, as_array
 from nnlib.layers.sequences import Flags, Padding, as_padding, as_state, over_rows, step_flags
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from cells.checks import Unmet, check_shape, describe
+from cells.checks import Unmet, check_shape, describe, refuse_tuple
 from nnlib.ops.numerics import nan_where
 
 # Lengths, a mask or resets, as a user gives them: an array, nested lists, or nothing.
@@ -51,7 +51,10 @@ def check_padding(
     if lengths is not None:
         batch = list(shape)
         steps = batch.pop(axis)
-        check_shape("lengths", lengths, tuple(batch))
+        if lengths.shape != tuple(batch):
+            # Often it is x that is wrong, with time where the batch should be.
+            layout = f"one for each sequence of {steps} steps (time is axis {axis % len(shape)})"
+            raise Unmet(f"lengths of shape {batch}, {layout}", describe(lengths))
         if lengths.size and not jnp.issubdtype(lengths.dtype, jnp.integer):
             raise Unmet("lengths to be integers", describe(lengths), TypeError)
         is_known = isinstance(lengths, np.ndarray) and not jax.export.is_symbolic_dim(steps)
@@ -62,6 +65,7 @@ def check_padding(
 
 def as_labels(labels: Any, shape: tuple[int, ...], classes: int, lengths: Any, mask: Any) -> Any:
     """Integers of `shape`. Unless something is a JAX array, the live ones must name a class."""
+    refuse_tuple("labels", labels)
     check_shape("labels", labels := as_array(labels), shape)
     if labels.size and not jnp.issubdtype(labels.dtype, jnp.integer):
         raise Unmet("labels to be integers", describe(labels), TypeError)

@@ -50,7 +50,9 @@ def as_state(state: PyTree, initial: PyTree, batch: Batch) -> PyTree:
     def widen(part: Array, like: Array) -> Array:
         part, shape = jnp.asarray(part), with_batch(like).shape
         if part.shape not in (shape, like.shape):
-            raise Unmet(f"a state of shape {list(shape)}", describe(part))
+            is_swapped = part.ndim == 3 and part.swapaxes(0, 1).shape == shape
+            advice = "; the batch comes first, so swap the first two axes" * is_swapped
+            raise Unmet(f"a state of shape {list(shape)}", describe(part) + advice)
         if not jnp.issubdtype(part.dtype, jnp.inexact) or part.dtype.itemsize < 4:
             raise Unmet("a state of float32 or wider", describe(part), TypeError)
         if jnp.iscomplexobj(part) and not jnp.iscomplexobj(like):

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from cells import Backend, Cell, RecurrentWeights
 from cells.backends.choice import check_backend
 from cells.backends.reference import Activations
-from cells.checks import Unmet, check_rate, describe, naming_errors, outline
+from cells.checks import Unmet, check_rate, describe, naming_errors, outline, refuse_tuple
 from cells.precision import wide_dtype
 from cells.quantized import is_quantized
 from cells.recur import backend_for
@@ -23,7 +23,6 @@ from nnlib.layers.layer import (
     as_input,
     check_init,
     check_single,
-    refuse_tuple,
     setting,
 )
 from nnlib.layers.padding import ArrayOrList, as_array, as_mask

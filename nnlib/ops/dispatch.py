@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import AbstractArray, Array, Bool, Float, Integer, Num
 
-from cells.checks import P, Unmet, naming_errors
+from cells.checks import P, Unmet, naming_errors, refuse_tuple
 from cells.precision import numpy_promotion, wide_dtype
 from nnlib.ops.checks import Rule, check_key, check_shapes
 
@@ -115,6 +115,8 @@ class Parameter:
     def _array_like(self, value: Any) -> Any:
         if value is None or isinstance(value, int | float | np.ndarray | np.generic | jax.Array):
             return value
+        if hasattr(value, "_fields"):  # Such as a `Padded`. A plain tuple serves as a list does.
+            refuse_tuple(self.name, value)
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
             return jnp.asarray(value)
         array = np.asarray(value)

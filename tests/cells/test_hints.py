@@ -3,10 +3,12 @@
 import jax
 import numpy as np
 import pytest
+from recurrent_oracle import make
 
 import nnlib as nn
 
 KEY, X = jax.random.key(0), np.ones((2, 5, 3), np.float32)
+PADDED = nn.Padded(np.zeros((2, 5), int), np.array([5, 2]))
 CRF = nn.CRF(transitions=np.eye(3), start=np.ones(3), end=np.ones(3))
 
 
@@ -24,6 +26,27 @@ CRF = nn.CRF(transitions=np.eye(3), start=np.ones(3), end=np.ones(3))
 def test_a_call_from_another_library_is_told_the_right_form(slip, words):
     with pytest.raises(TypeError, match=words):
         slip()
+
+
+@pytest.mark.parametrize(
+    ("slip", "words"),
+    [
+        (lambda: CRF.loss(X, PADDED), "labels to be one array, .* Padded .* its .values"),
+        (lambda: nn.pickneglogsoftmax(X, PADDED), "Padded .* its .values"),
+        (lambda: nn.linear_attention((X, X), X, X), "q to be one array"),
+        (lambda: make("gru")(X, np.ones((1, 2, 4), "f")), "swap the first two axes"),
+        (lambda: make("gru")(X, lengths=[2] * 5), r"\[2\], .* of 5 steps \(time is axis 1\)"),
+    ],
+)
+def test_an_array_in_another_librarys_form_is_told_the_right_one(slip, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        slip()
+
+
+def test_a_packed_sequence_is_told_about_lengths():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(TypeError, match="PackedSequence .* the padded batch and lengths="):
+        make("gru")(torch.nn.utils.rnn.pack_padded_sequence(torch.ones(5, 2, 3), [5, 2]))
 
 
 def test_a_name_from_another_library_is_told_ours():
