@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 GPU_TESTS = env JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(BIN)/python -m pytest -q tests/cells -m gpu
 
-.PHONY: demo docs test test-modes test-gpu test-gpu-compile test-docs lint bench
+.PHONY: demo docs test test-slow test-modes test-gpu test-gpu-compile test-docs lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/python -m nnlib.demo $(ARGS)
@@ -20,6 +20,10 @@ docs: $(VENV)/.docs
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+# Tests that start several processes, or draw a wide sample.
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 tests -m slow $(ARGS)
 
 # Every public function without `jit`, under JAX's strict settings, and on symbolic shapes.
 test-modes: $(VENV)/.dev

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 class History:
     """What a run has measured, over all the calls of `fit` that shared its checkpoint.
 
-    `loss[step]` is the loss at that step, and `aux[name][step]` a figure that the loss returned
-    with it, or NaN where it returned none. `validation[name][steps]` is a figure measured after
+    `loss[step]` is the loss at that step, and `aux[name][step]` a metric that the loss returned
+    with it, or NaN where it returned none. `validation[name][steps]` is a metric measured after
     that many steps. `seconds` counts the time spent in `fit`.
     """
 
@@ -40,12 +40,12 @@ class History:
 
     def __repr__(self) -> str:
         last = {"loss": self.loss[-1]} if self.loss else {}
-        last |= {name: figures[max(figures)] for name, figures in self.validation.items()}
-        figures = "".join(f", {name} {value:.4g}" for name, value in last.items())
-        return f"History({len(self.loss):,} steps in {self.seconds:.1f} s{figures})"
+        last |= {name: metrics[max(metrics)] for name, metrics in self.validation.items()}
+        metrics = "".join(f", {name} {value:.4g}" for name, value in last.items())
+        return f"History({len(self.loss):,} steps in {self.seconds:.1f} s{metrics})"
 
     def plot(self, path: PathLike | None = None) -> "Axes":
-        """Draw the loss and, beside it, each other figure. Returns the loss's `Axes`.
+        """Draw the loss and, beside it, each other metric. Returns the loss's `Axes`.
 
         With `path`, the picture goes to that file and not to the screen. It needs matplotlib.
         """
@@ -67,8 +67,8 @@ class History:
                 middles, means = _moving_mean(steps, window), _moving_mean(values, window)
                 panel.plot(middles, means, color="C0", label=f"mean of {window} steps")
                 panel.legend(loc="upper right")
-        for panel, figures in zip(axes[len(each_step) :], self.validation.values(), strict=True):
-            panel.plot(list(figures), list(figures.values()), "o-", color="C1", markersize=4)
+        for panel, metrics in zip(axes[len(each_step) :], self.validation.values(), strict=True):
+            panel.plot(list(metrics), list(metrics.values()), "o-", color="C1", markersize=4)
         for panel, name in zip(axes, names, strict=True):
             panel.set_title(name, parse_math=False, usetex=False)
             panel.set_xlabel("step")

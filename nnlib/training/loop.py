@@ -206,7 +206,7 @@ def _train(run: Run, plan: _Plan, path: Path | None, display: Progress) -> bool:
         if not plan.is_done(run):
             _warn(f"fit stopped after {run.step:,} of {plan.steps:,} steps: batches ran out.")
         elif run.best:
-            display.say(f"stopping, as {run.best.figure} was lowest at step {run.best.step:,}")
+            display.say(f"stopping, as {run.best.metric} was lowest at step {run.best.step:,}")
     return done
 
 

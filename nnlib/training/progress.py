@@ -24,15 +24,15 @@ class Progress:
             self._bar.update(len(loss) - self._bar.n)
 
     def report(self) -> None:
-        """The training figures' means since the last report, and this step's validation."""
+        """The training metrics' means since the last report, and this step's validation."""
         history, step = self._history, len(self._history.loss)
         each_step = [("loss", history.loss), *history.aux.items()]
         since = [(f"training {name}", values[self._reported :]) for name, values in each_step]
-        figures = [(name, sum(values) / len(values)) for name, values in since if values]
-        figures += [(name, at[step]) for name, at in history.validation.items() if step in at]
+        metrics = [(name, sum(values) / len(values)) for name, values in since if values]
+        metrics += [(name, at[step]) for name, at in history.validation.items() if step in at]
         self._reported = step
         self.say(
-            "".join(f"{name} {value:.5g}, " for name, value in figures) + f"{history.seconds:.0f} s"
+            "".join(f"{name} {value:.5g}, " for name, value in metrics) + f"{history.seconds:.0f} s"
         )
 
     def say(self, text: str) -> None:

@@ -22,7 +22,7 @@ from nnlib.training.interrupts import DeferredInterrupts
 from nnlib.training.optimizer_kind import optimizer_kind
 from nnlib.training.placement import Local, Trained
 from nnlib.training.run_file import RunFile, Saved
-from nnlib.training.step import Carry, Figures, copy, make_step
+from nnlib.training.step import Carry, Metrics, copy, make_step
 from nnlib.training.updating import Optimizer
 
 # Losses are fetched this many at a time, and only once the device has as many more steps queued.
@@ -66,7 +66,7 @@ class Run:
         self.history, self.best = saved.history, saved.best
         self._feed = Feed(batches, path, saved.bookmark)
         self._earlier_seconds = self.history.seconds
-        self._unread: list[Figures] = []
+        self._unread: list[Metrics] = []
         self._saved_step, self._best_is_saved, self._claimed = self.step, True, False
 
         trainable, arrays = self._partition.split(saved.trained.model)
@@ -91,17 +91,17 @@ class Run:
         return trained._replace(model=self._partition.join(trained.model, self._frozen))
 
     def advance(self, count: int) -> None:
-        """Queue `count` steps, and read the figures of those before."""
+        """Queue `count` steps, and read the metrics of those before."""
         for _ in range(count):
             batch = self._feed(self.step)
             # Only now, so that the processes that a loader forks at its start inherit no lock.
             self._claim()
             with self.interrupts, self.placement.context():
-                self._carry, figures = self._train_step(
+                self._carry, metrics = self._train_step(
                     self._carry, self._frozen, self.placement.shard_batch(batch), self._key
                 )
-                self._unread.append(figures)
-        self._read_figures(leave=count)
+                self._unread.append(metrics)
+        self._read_metrics(leave=count)
 
     def validate_and_save(self, validate: Validate | None, *, keep_best: bool) -> None:
         """Wait for the device, check the arrays, validate, and write the checkpoint."""
@@ -162,7 +162,7 @@ class Run:
             self.placement.in_first_process(self._file.claim)
             self._claimed = True
 
-    def _read_figures(self, *, leave: int) -> None:
+    def _read_metrics(self, *, leave: int) -> None:
         for loss, aux in jax.device_get(self._unread[: len(self._unread) - leave]):
             if not math.isfinite(loss):
                 raise self._diverged(f"The loss at step {len(self.history.loss)} is {loss}")
@@ -171,7 +171,7 @@ class Run:
                 del self._unread[0]
 
     def _check_finite(self) -> None:
-        self._read_figures(leave=0)
+        self._read_metrics(leave=0)
         with self.placement.context():
             if name := self._finite.first_diverged(self._carry.trained):
                 raise self._diverged(f"{name[1:]} is not finite after step {self.step - 1}")
@@ -182,15 +182,15 @@ class Run:
             model = self._partition.join(copy(self._carry.trained.model), self._frozen)
         # validate may also change the containers that it is given.
         result = validate(self.placement.to_callers_mesh(jax.tree.map(lambda leaf: leaf, model)))
-        figures = _as_figures(result)
+        metrics = _as_metrics(result)
         if keep_best:
-            early_stopping.check_figures(validate, result)
+            early_stopping.check_metrics(validate, result)
         with self.interrupts:
-            for name, value in figures.items():
+            for name, value in metrics.items():
                 self.history.validation.setdefault(name, {})[self.step] = value
             # A best model in the checkpoint stays the best, even if this call has no patience.
-            if figures and (keep_best or self.best):
-                first = next(iter(figures))
+            if metrics and (keep_best or self.best):
+                first = next(iter(metrics))
                 if early_stopping.is_better(self.history, first, self.step, self.best):
                     self.best, self._best_is_saved = Best(model, first, self.step), False
 
@@ -237,12 +237,12 @@ def _as_arrays(name: str, tree: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, map(as_array, paths.leaf_paths(tree, name), leaves))
 
 
-def _as_figures(result: PyTree) -> dict[str, float]:
+def _as_metrics(result: PyTree) -> dict[str, float]:
     if result is None:
         return {}
-    figures = result if isinstance(result, Mapping) else {"validation": result}
+    metrics = result if isinstance(result, Mapping) else {"validation": result}
     try:
-        return {str(name): float(value) for name, value in figures.items()}
+        return {str(name): float(value) for name, value in metrics.items()}
     except (TypeError, ValueError):
         needed = "validate to return a number or a dict of numbers"
         raise Unmet(needed, outline(result), TypeError) from None

@@ -58,7 +58,7 @@ class RunFile:
         tree = trained._asdict() | {"key": self._key, "step": len(history.loss)}
         tree |= {"optimizer_kind": self._kind, "history": _history_tree(history)}
         if best:
-            tree |= {"best": best.model, "best_figure": best.figure, "best_step": best.step}
+            tree |= {"best": best.model, "best_figure": best.metric, "best_step": best.step}
         if bookmark:
             tree["batches"] = bookmark._asdict()
         files.replace(self.path, encode(tree))
@@ -136,12 +136,12 @@ def _history_tree(history: History) -> PyTree:
 
 
 def _history(tree: PyTree, version: str) -> History:
-    figures = tree.get("validation", {})
-    if version == "1":  # It had no strings, so it numbered the figures and kept names as arrays.
-        figures = {figure["name"].tobytes().decode(): figure for figure in figures.values()}
+    metrics = tree.get("validation", {})
+    if version == "1":  # It had no strings, so it numbered the metrics and kept names as arrays.
+        metrics = {metric["name"].tobytes().decode(): metric for metric in metrics.values()}
     validation = {
-        name: dict(zip(figure["steps"].tolist(), figure["values"].tolist(), strict=True))
-        for name, figure in figures.items()
+        name: dict(zip(metric["steps"].tolist(), metric["values"].tolist(), strict=True))
+        for name, metric in metrics.items()
     }
     aux = {name: values.tolist() for name, values in tree.get("aux", {}).items()}
     return History(tree["loss"].tolist(), validation, tree["seconds"], aux)

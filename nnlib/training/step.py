@@ -39,7 +39,7 @@ class Carry:
         return jax.tree.unflatten(self.structure, self.leaves)
 
 
-class Figures(NamedTuple):
+class Metrics(NamedTuple):
     """What a step measured."""
 
     loss: Array
@@ -54,12 +54,12 @@ def make_step(
     placement: Local,
     *,
     has_aux: bool,
-) -> Callable[[Carry, list[Array], PyTree, PRNGKeyArray], tuple[Carry, Figures]]:
-    """Compile `(carry, frozen arrays, batch, key) -> (carry, figures)`, which works in place."""
+) -> Callable[[Carry, list[Array], PyTree, PRNGKeyArray], tuple[Carry, Metrics]]:
+    """Compile `(carry, frozen arrays, batch, key) -> (carry, metrics)`, which works in place."""
 
     def train_step(
         carry: Carry, frozen: list[Array], batch: PyTree, key: PRNGKeyArray
-    ) -> tuple[Carry, Figures]:
+    ) -> tuple[Carry, Metrics]:
         model, optimizer_state, state = carry.trained
         batch = jax.tree.map(jnp.asarray, batch)  # As jit does, unless it is disabled.
         arguments = batch, jax.random.fold_in(key, carry.step), *(() if state is None else [state])
@@ -77,7 +77,7 @@ def make_step(
         trained = placement.constrain(
             Trained(apply_updates(model, updates), optimizer_state, new_state)
         )
-        return Carry.of(carry.step + 1, trained), Figures(value, aux)
+        return Carry.of(carry.step + 1, trained), Metrics(value, aux)
 
     return jax.jit(train_step, donate_argnums=0)
 
@@ -91,19 +91,19 @@ def copy(tree: PyTree) -> PyTree:
 def _unpack(
     result: PyTree, state: PyTree, has_aux: bool
 ) -> tuple[Array, tuple[PyTree, dict[str, Array]]]:
-    """What the loss returned, checked, as `(number, (new state, figures))`."""
-    names = ["number", *["new state"] * (state is not None), *["dict of figures"] * has_aux]
+    """What the loss returned, checked, as `(number, (new state, metrics))`."""
+    names = ["number", *["new state"] * (state is not None), *["dict of metrics"] * has_aux]
     parts = result if len(names) > 1 else (result,)
     if not (isinstance(parts, tuple) and len(parts) == len(names) and _is_scalar(parts[0])):
         form = f"({', '.join(names)})" if len(names) > 1 else "one number"
-        hint = "" if has_aux or not isinstance(result, tuple) else " (or has_aux=True for figures)"
+        hint = "" if has_aux or not isinstance(result, tuple) else " (or has_aux=True for metrics)"
         raise Unmet(f"loss to return {form}{hint}", outline(result), TypeError)
     new_state, aux = None if state is None else parts[1], parts[-1] if has_aux else {}
     if jax.tree.map(jnp.shape, new_state) != jax.tree.map(jnp.shape, state):
         needed = f"loss to return a state of the structure and shapes it got, {outline(state)}"
         raise Unmet(needed, outline(new_state))
     if not (isinstance(aux, Mapping) and all(map(_is_scalar, aux.values()))):
-        raise Unmet("the loss's figures to be a dict of numbers", outline(aux), TypeError)
+        raise Unmet("the loss's metrics to be a dict of numbers", outline(aux), TypeError)
     return jnp.asarray(parts[0]), (new_state, {str(k): jnp.asarray(v) for k, v in aux.items()})
 
 

@@ -4,7 +4,7 @@ import pytest
 import nnlib as nn
 
 
-def test_the_plot_shows_the_figures_and_takes_names_as_text(tmp_path):
+def test_the_plot_shows_the_metrics_and_takes_names_as_text(tmp_path):
     pytest.importorskip("matplotlib")
     name = r"cost in $\nosuch$"
     history = nn.History([2.0 * step for step in range(200)], {name: {100: 3.0, 200: 1.0}})
@@ -18,7 +18,7 @@ def test_the_plot_shows_the_figures_and_takes_names_as_text(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_figure_that_began_late_is_plotted_from_there(tmp_path):
+def test_a_metric_that_began_late_is_plotted_from_there(tmp_path):
     pytest.importorskip("matplotlib")
     history = nn.History()
     for step in range(100):

@@ -11,7 +11,7 @@ from small_run import fit
 import nnlib as nn
 
 
-def counting(steps, path, figure, **settings):
+def counting(steps, path, metric, **settings):
     """A run whose one weight is the number of steps taken."""
     return fit(
         model=0.0,
@@ -20,7 +20,7 @@ def counting(steps, path, figure, **settings):
         state=None,
         steps=steps,
         checkpoint=path,
-        validate=lambda w: {"watched": figure(int(w)), "another": -w},
+        validate=lambda w: {"watched": metric(int(w)), "another": -w},
         **settings,
     )
 
@@ -31,11 +31,11 @@ def counting(steps, path, figure, **settings):
     st.integers(1, 7),
 )
 def test_patience_stops_at_the_same_step_with_the_same_best_after_a_resume(
-    tmp_path_factory, figures, patience, first_slice
+    tmp_path_factory, metrics, patience, first_slice
 ):
     lowest, best, waited, stop = np.inf, None, 0, 8
-    for step, figure in enumerate(figures, 1):
-        lowest, best, waited = (figure, step, 0) if figure < lowest else (lowest, best, waited + 1)
+    for step, metric in enumerate(metrics, 1):
+        lowest, best, waited = (metric, step, 0) if metric < lowest else (lowest, best, waited + 1)
         if waited == patience:
             stop = step
             break
@@ -43,7 +43,7 @@ def test_patience_stops_at_the_same_step_with_the_same_best_after_a_resume(
     path = tmp_path_factory.mktemp("patience") / "run"
     for steps in first_slice, 8:
         with warnings.catch_warnings(action="ignore"):
-            result = counting(steps, path, lambda n: figures[n - 1], every=1, patience=patience)
+            result = counting(steps, path, lambda n: metrics[n - 1], every=1, patience=patience)
     assert (result.step, result.best_step, result.finished) == (stop, best, True)
     assert result.best == best == nn.load(path).get("best")
 

@@ -24,8 +24,8 @@ def test_slices_equal_one_run(whole, path):
     for steps in 7, 20, 30:
         result = fit(steps=steps, checkpoint=path, validate=lambda model: {"é/~": model["w"][0]})
     assert_same_run(result, whole)
-    figures = result.history.validation["é/~"]
-    assert figures == whole.history.validation["validation"] | {7: figures[7]}
+    metrics = result.history.validation["é/~"]
+    assert metrics == whole.history.validation["validation"] | {7: metrics[7]}
     assert nn.load(path, MODEL, under="model")["w"].tolist() == whole.model["w"].tolist()
     with pytest.raises(ValueError, match='under="model"'):
         nn.load(path, MODEL)
@@ -177,13 +177,13 @@ def test_a_run_resumes_only_with_its_kind_of_optimizer(tmp_path):
         assert fit(checkpoint=path, steps=2, optimizer=wrap(first(0.2))).step == 2
 
 
-def test_the_history_keeps_the_losss_figures_across_a_resume(whole, path, capsys):
-    def with_figures(model, batch, key, state):
+def test_the_history_keeps_the_losss_metrics_across_a_resume(whole, path, capsys):
+    def with_metrics(model, batch, key, state):
         return *loss(model, batch, key, state), {"batch": batch, "is two": batch == 2}
 
     fit(checkpoint=path, steps=4)
     for steps in 13, 30:
-        result = fit(checkpoint=path, steps=steps, loss=with_figures, has_aux=True)
+        result = fit(checkpoint=path, steps=steps, loss=with_metrics, has_aux=True)
     assert_same_run(result, whole)
     expected = [np.nan] * 4 + [step % 3 for step in range(4, 30)]
     np.testing.assert_array_equal(result.history.aux["batch"], expected)

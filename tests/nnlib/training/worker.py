@@ -54,13 +54,13 @@ def fit(**changes):
 
 
 def stop_early(mesh, path):
-    """Resume a run with a best model, a frozen leaf and figures, until its patience ends."""
+    """Resume a run with a best model, a frozen leaf and metrics, until its patience ends."""
 
-    def with_figures(*arguments):
+    def with_metrics(*arguments):
         value, state = loss(*arguments)
         return value, state, {"twice": 2 * value}
 
-    settings = {"loss": with_figures, "has_aux": True, "frozen": "input", "patience": 1}
+    settings = {"loss": with_metrics, "has_aux": True, "frozen": "input", "patience": 1}
     settings |= {"mesh": mesh, "checkpoint": path, "validate": lambda model: 1.0}
     first, result = fit(steps=4, **settings), fit(**settings)
     same = jax.tree.all(jax.tree.map(np.array_equal, result.best, first.model))
