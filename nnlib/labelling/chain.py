@@ -51,10 +51,8 @@ class Expectations(NamedTuple):
 
 def path_score(chain: Chain, path: Int[Array, "T B"]) -> Float[Array, " B"]:
     is_chosen = path[..., None] == lax.broadcasted_iota(path.dtype, chain.scores.shape, 2)
-    moves = chain.transitions[path, _next(path)]
-    return (zero_unless(is_chosen, chain.scores).sum(-1) + zero_unless(chain.moves_on, moves)).sum(
-        0
-    )
+    moves = zero_unless(chain.moves_on, chain.transitions[path, _next(path)])
+    return (zero_unless(is_chosen, chain.scores).sum(-1) + moves).sum(0)
 
 
 def best_path(chain: Chain) -> Int[Array, "T B"]:

@@ -248,7 +248,7 @@ def test_every_public_function_is_here():
         name
         for module in (nn, nn.optim, cells)
         for name in dir(module)
-        if inspect.isfunction(inspect.unwrap(getattr(module, name)))
+        if name[0] != "_" and inspect.isfunction(inspect.unwrap(getattr(module, name)))
     }
     in_train = set(re.findall(r"nn\.(\w+)\(", inspect.getsource(train)))
     assert public - {name.split()[0] for name in TABLE} - in_train == NUMPY_ONLY

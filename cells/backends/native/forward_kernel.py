@@ -54,8 +54,9 @@ class Forward(NamedTuple):
                         places = partial(self._places, variant, schedule.part(wave))
                         product = partial(_product, space, variant)
                         # The weights that one step reads last are still in the cache for the next.
-                        turns = schedule.step(wave.start) & 1 == 1 if variant.by_columns else None
-                        run_wave(within, slots.part(wave), places, product, turns)
+                        is_odd = (schedule.step(wave.start) & 1) == 1
+                        last_first = is_odd if variant.by_columns else None
+                        run_wave(within, slots.part(wave), places, product, last_first)
 
     @optimised()
     def _clear_dead_saved(self, team: Team) -> None:

@@ -126,15 +126,13 @@ def _multiply_exactly(numbers: str, c: View, a: View, b: View, add: Value) -> No
     whole = at_least(as_value(c.shape[1]), 0) // LANES * LANES  # A share may lie past the end.
     multiply(c[:, :whole], a, b, add=add, numbers=numbers)
     rest, spare = replace(c[:, whole:], strides=(c.strides[0], 1)), on_the_stack(STRIP_ROWS, LANES)
+    width = as_value(rest.shape[1])
     for strip in pieces(0, where(whole < c.shape[1], c.shape[0], 0), STRIP_ROWS):
-        multiply(
-            spare[: strip.stop - strip.start], a[strip], b[:, whole:], add=False, numbers=numbers
-        )
+        products = spare[: strip.stop - strip.start]
+        multiply(products, a[strip], b[:, whole:], add=False, numbers=numbers)
         for n in each(strip):
-            old = rest.vector(n, only=where(add, rest.shape[1], 0))
-            store_first_lanes(
-                as_value(rest.shape[1]), [(rest[n], old + spare.vector(n - strip.start))]
-            )
+            total = rest.vector(n, only=where(add, width, 0)) + spare.vector(n - strip.start)
+            store_first_lanes(width, [(rest[n], total)])
 
 
 def general(x: View) -> View:

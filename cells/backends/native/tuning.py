@@ -12,7 +12,6 @@ from cells.quantized import is_quantized
 CHUNK_ROWS, ROWS_FOR_WIDE_WEIGHTS = 192, 512
 ROWS_A_READ, READS_TO_REPAY_PACKING = 8, 32  # A product reads the weights once for so many rows.
 NARROWEST_FOR_BFLOAT16 = 128  # Below this, rounding the operands costs more than it saves.
-WIDEST_VECTOR = 32
 SMALL_WEIGHTS = 1 << 17  # This many floats fit in a core's own cache.
 WIDE_WEIGHTS = 3 << 19  # From about 440 units, in an LSTM.
 
@@ -55,7 +54,9 @@ def usable_cores() -> int:
 
 def threads_for(multiply_adds: int, columns: int) -> int:
     """For products that threads share by columns. Each gets at least one vector of them."""
-    return max(1, min(usable_cores(), multiply_adds // WAKING_COST, columns // WIDEST_VECTOR))
+    from cells.backends.native.host import LANES
+
+    return max(1, min(usable_cores(), multiply_adds // WAKING_COST, columns // LANES))
 
 
 def tune(job: Job, target: Target) -> Tuning:

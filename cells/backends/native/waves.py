@@ -97,19 +97,19 @@ def run_wave(
     slots: Slots,
     places: Places,
     make_product: MakeProduct,
-    turns: Value | None = None,
+    last_first: Value | None = None,
 ) -> None:
-    """Where `turns` is true, each phase makes its products in the opposite order."""
+    """Where `last_first` is true, each phase makes its products in the opposite order."""
     operations, count = slots.plan.program.operations, slots.kept.shape[0]
     types: dict[int, ir.Type] = {}
 
     def multiply(products: Sequence[int], columns: slice) -> None:
-        if turns is None or len(products) < 2:
+        if last_first is None or len(products) < 2:
             in_order(products, columns)
             return
-        with when(turns):
+        with when(last_first):
             in_order(products[::-1], columns)
-        with when(~turns):
+        with when(~last_first):
             in_order(products, columns)
 
     def in_order(products: Sequence[int], columns: slice) -> None:
