@@ -1,6 +1,5 @@
 """The linear-chain conditional random field."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
@@ -20,6 +19,7 @@ from nnlib.labelling.chain import Chain
 from nnlib.labelling.packing import from_front, to_front
 from nnlib.layers.layer import Initializer, Layer, as_input, check_init, check_single, draw
 from nnlib.layers.padding import as_labels, check_padding, live_steps
+from nnlib.layers.sequences import merge_batch
 from nnlib.ops.numerics import nan_where
 from nnlib.pointwise.rows import keep_rows
 
@@ -144,10 +144,10 @@ def _on_live_steps(
     method: Method, has_gaps: bool, crf: CRF, scores: Array, live: Array, labels: Array | None
 ) -> Results:
     """A chain has one batch axis, with time before it, and no gaps."""
-    *batch, steps = live.shape
+    batch, steps = live.shape[:-1], live.shape[-1]
 
     def as_rows(x: Array) -> Array:
-        rows = x.reshape(math.prod(batch), *x.shape[len(batch) :])
+        rows = merge_batch(x, batch)
         # The loops take their shapes from a first step, so a batch with none gets a dead one.
         return jnp.pad(rows, [(0, 0), (0, int(steps == 0))] + [(0, 0)] * (rows.ndim - 2))
 
