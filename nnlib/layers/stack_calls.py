@@ -158,6 +158,9 @@ def run_step(
     x, mask, reset = jax.tree.map(lambda a: jnp.expand_dims(a, axis), (x, mask, reset))
     varies = key is not None and layer.recurrent_dropout and (layer.zoneout or layer.dropout)
     clock = _fingerprint(x, state, mask) if varies else None
+    # Only a CPU has been shown to gain on one step. The plain scan is right on any target.
+    if backend == "auto" and jax.default_backend() != "cpu":
+        backend = "reference"
     output, state = run_sequences(layer, x, state, (None, mask, reset), key, backend, clock)
     return output.squeeze(axis), state
 

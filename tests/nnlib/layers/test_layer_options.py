@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from random_jobs import cpu_kernels
 from recurrent_oracle import normal, random_like
 
 import nnlib as nn
@@ -42,3 +43,14 @@ def test_a_step_refuses_what_a_call_refuses(layer):
         layer.step(x, mask=[0, -np.inf])
     with pytest.raises(TypeError, match="step needs x to be one array"):
         layer.step((x, x))
+
+
+@pytest.mark.cpu_kernel
+@pytest.mark.parametrize(("default", "kernels"), [("cpu", {"forward"}), ("gpu", set())])
+def test_a_step_leaves_the_plain_scan_only_where_the_default_device_is_a_cpu(
+    default, kernels, monkeypatch
+):
+    monkeypatch.setattr(jax, "default_backend", lambda: default)
+    x = jax.ShapeDtypeStruct((11 + len(kernels), 3), "float32")  # No other test has traced this.
+    layer = jax.eval_shape(lambda: nn.GRU.init(jax.random.key(0), 3, 4))
+    assert cpu_kernels(jax.jit(nn.GRU.step).lower(layer, x)) == kernels
